@@ -8,4 +8,8 @@ build:
   base: debian:trixie-slim
   arch: sm_121f
   strategy: overlay
-  patches: [cutlass/sm120-k64, cutlass/sm120-ptr-array-fp8, vllm/sm12x-grouped-fp8]
+  patches:
+    - cutlass/sm120-k64
+    - cutlass/sm120-ptr-array-fp8
+    - vllm/sm12x-grouped-fp8
+    - flashinfer/sm120-k64-tiles
