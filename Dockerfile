@@ -174,7 +174,10 @@ FROM compiler-on-${BUILDARCH} AS cutlass-patched
 RUN --mount=from=cutlass-source,source=/cutlass,target=/sparkbuild/cutlass cp -R /sparkbuild/cutlass /cutlass
 RUN --mount=source=patches/cutlass/sm120-k64.patch,target=/sparkbuild/patches/cutlass/sm120-k64.patch \
     --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp \
+    --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp \
     --mount=source=patches/cutlass/sm120-ptr-array-fp8.patch,target=/sparkbuild/patches/cutlass/sm120-ptr-array-fp8.patch \
+    --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp \
+    --mount=source=cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl \
     --mount=source=src/sparkbuild/inside/patchfile.py,target=/sparkbuild/inside/patchfile.py \
     --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
     cd /sparkbuild && python3 -B -m inside.patching cutlass /cutlass \
@@ -188,12 +191,14 @@ RUN --mount=from=cutlass-patched,source=/cutlass,target=/cutlass \
     --mount=from=wheels-toolchain-arm64,source=/usr/local,target=/target/toolchain \
     --mount=from=wheels-torch-arm64,source=/usr/local,target=/target/torch \
     --mount=source=patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu \
+    --mount=source=patches/flashinfer/sm120-k64-tiles/tested_tiles.cu,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles/tested_tiles.cu \
+    --mount=source=patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh \
     --mount=source=src/sparkbuild/inside/jobs.py,target=/sparkbuild/inside/jobs.py \
     --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/layout.py \
     --mount=source=src/sparkbuild/inside/stamp.h,target=/sparkbuild/inside/stamp.h \
     --mount=source=src/sparkbuild/inside/compile_overlay.py,target=/sparkbuild/inside/compile_overlay.py \
     cd /sparkbuild && python3 -B -m inside.compile_overlay arm64 sm_121f \
-        patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu
+        patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu patches/flashinfer/sm120-k64-tiles/tested_tiles.cu patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh
 
 # What the image says about itself.
 
@@ -213,7 +218,8 @@ COPY <<"END" /sparkbuild-recipe.json
     "patches": [
       "patches/cutlass/sm120-k64.patch",
       "patches/cutlass/sm120-ptr-array-fp8.patch",
-      "patches/vllm/sm12x-grouped-fp8.patch"
+      "patches/vllm/sm12x-grouped-fp8.patch",
+      "patches/flashinfer/sm120-k64-tiles.patch"
     ],
     "mods": [],
     "moe_configs": []
@@ -228,13 +234,24 @@ RUN --mount=from=system,source=/var/lib/dpkg,target=/system-dpkg \
     --mount=source=recipes/stacks/vllm-0.34.lock,target=/sparkbuild/recipes/stacks/vllm-0.34.lock \
     --mount=source=patches/cutlass/sm120-k64.patch,target=/sparkbuild/patches/cutlass/sm120-k64.patch \
     --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp \
+    --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp \
     --mount=source=patches/cutlass/sm120-ptr-array-fp8.patch,target=/sparkbuild/patches/cutlass/sm120-ptr-array-fp8.patch \
+    --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp \
+    --mount=source=cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl \
     --mount=source=patches/vllm/sm12x-grouped-fp8.patch,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8.patch \
     --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py \
     --mount=source=patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu \
+    --mount=source=patches/flashinfer/sm120-k64-tiles.patch,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles.patch \
+    --mount=source=patches/flashinfer/sm120-k64-tiles/tested_tiles.cu,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles/tested_tiles.cu \
+    --mount=source=patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh \
     --mount=source=src/sparkbuild/inside/write_records.py,target=/sparkbuild/inside/write_records.py \
     cd /sparkbuild && python3 -B -m inside.write_records /records \
-        recipes/stacks/vllm-0.34.lock /recipe.json patches/cutlass/sm120-k64.patch cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp patches/cutlass/sm120-ptr-array-fp8.patch patches/vllm/sm12x-grouped-fp8.patch patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu
+        recipes/stacks/vllm-0.34.lock /recipe.json patches/cutlass/sm120-k64.patch cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp patches/cutlass/sm120-ptr-array-fp8.patch cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl patches/vllm/sm12x-grouped-fp8.patch patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu patches/flashinfer/sm120-k64-tiles.patch patches/flashinfer/sm120-k64-tiles/tested_tiles.cu patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh
 
 # The image.
 
@@ -248,12 +265,23 @@ COPY --link --from=bytecode-engines /usr/local /usr/local
 FROM sparkbuild-packages AS sparkbuild-image
 RUN --mount=source=patches/vllm/sm12x-grouped-fp8.patch,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8.patch \
     --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py \
     --mount=source=src/sparkbuild/inside/patchfile.py,target=/sparkbuild/inside/patchfile.py \
     --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
     cd /sparkbuild && python3 -B -m inside.patching vllm /usr/local/lib/python3.13/dist-packages \
         patches/vllm/sm12x-grouped-fp8.patch
+RUN --mount=source=patches/flashinfer/sm120-k64-tiles.patch,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles.patch \
+    --mount=source=src/sparkbuild/inside/patchfile.py,target=/sparkbuild/inside/patchfile.py \
+    --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
+    cd /sparkbuild && python3 -B -m inside.patching flashinfer /usr/local/lib/python3.13/dist-packages \
+        patches/flashinfer/sm120-k64-tiles.patch
 RUN --mount=source=patches/cutlass/sm120-k64.patch,target=/sparkbuild/patches/cutlass/sm120-k64.patch \
     --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp \
+    --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp \
     --mount=source=src/sparkbuild/inside/patchfile.py,target=/sparkbuild/inside/patchfile.py \
     --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
     cd /sparkbuild && python3 -B -m inside.patching flashinfer-cutlass /usr/local/lib/python3.13/dist-packages/flashinfer/data/cutlass \

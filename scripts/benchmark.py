@@ -136,6 +136,7 @@ def measure(platform: str, folder: Path, baselines: dict[str, float]) -> None:
         for source in list(folder.glob("vllm/*/*.cu")):
             source.write_text(source.read_text() + "// changed\n")
         patches = "cutlass/sm120-k64, cutlass/sm120-ptr-array-fp8, vllm/sm12x-grouped-fp8.patch"
+        patches += ", flashinfer/sm120-k64-tiles"
         recipe.write_text(f"{settings}  patches: [{patches}]\n")
         row(f"{platform}: the kernel changed", rebuild(recipe, platform, images))
 

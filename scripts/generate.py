@@ -7,8 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from sparkbuild import paths
-from sparkbuild.cli import DEFAULT_RECIPE
+from sparkbuild import DEFAULT_RECIPE, paths
 from sparkbuild.image.plan import make_plan
 from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.recipe.model import json_schema

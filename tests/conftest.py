@@ -33,3 +33,20 @@ def remove_new_images():
 
     with images_removed_afterwards():
         yield
+
+
+@pytest.fixture
+def new_home(monkeypatch, tmp_path):
+    """A user who has built, launched and downloaded nothing."""
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:9")
+    for name in (
+        "XDG_CACHE_HOME",
+        "XDG_STATE_HOME",
+        "HF_HOME",
+        "HF_HUB_CACHE",
+        "HF_TOKEN",
+        "VLLM_API_KEY",
+    ):
+        monkeypatch.delenv(name, raising=False)

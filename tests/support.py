@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import platform
+import random
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -32,8 +33,8 @@ def cli(*arguments, expect=0, env=None, program=SPARKBUILD, cwd=None):
     return done
 
 
-def cli_json(*arguments, **options):
-    return json.loads(cli(*arguments, "--json", **options).stdout)
+def cli_json(command, *arguments, **options):
+    return json.loads(cli(command, "--json", *arguments, **options).stdout)
 
 
 def docker(*arguments):
@@ -108,3 +109,25 @@ def write_patch(path, body, applies_to="vllm >=0.1", *fields):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n".join([*header, "", "Why.", "", body]))
     return path
+
+
+TINY_CONFIG = {"num_hidden_layers": 2, "num_attention_heads": 12, "hidden_size": 96}
+
+
+def write_model(folder, shards=2, size=100_000, **config):
+    """The files of a model, with seeded noise for weights."""
+    write(folder / "config.json", json.dumps(TINY_CONFIG | config))
+    write(folder / "tokenizer.json", "{}")
+    for number in range(1, shards + 1):
+        weights = random.Random(f"{folder}{number}").randbytes(size)
+        (folder / f"model-{number:05}-of-{shards:05}.safetensors").write_bytes(weights)
+    return folder
+
+
+def read_until(process, text):
+    lines = []
+    for line in process.stdout:
+        lines.append(line)
+        if text in line:
+            return "".join(lines)
+    raise AssertionError(f"no {text!r} in:\n{''.join(lines)}")

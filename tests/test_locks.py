@@ -64,7 +64,7 @@ def test_a_lock_checked_out_on_windows_is_the_same_lock(tmp_path):
     ("pins", "said"),
     [
         ({"packages": {"nvidia-cutlass-dsl": "4.5.0"}}, "wrong NVFP4 output"),
-        ({"cutlass": "4.8.7"}, "Choose 4.5.0 or 4.9.0"),
+        ({"cutlass": "4.8.7"}, "Choose 4.4.2 or 4.5.0 or 4.9.0"),
         ({"packages": {"vllm": "0.33.0"}}, "Set build.vllm"),
         ({"packages": {"six": "99.0"}}, "do not resolve"),
     ],

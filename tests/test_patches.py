@@ -90,18 +90,19 @@ def test_our_patches_on_the_real_sources(no_engine):
         ("cutlass/sm120-k64", "4.5.0", "applies"),
         ("cutlass/sm120-ptr-array-fp8", "4.9.0", "already upstream"),
         ("vllm/sm12x-grouped-fp8", "0.34.0", "applies"),
+        ("flashinfer/sm120-k64-tiles", "0.7.3", "applies"),
     ]
 
 
-def test_a_cutlass_without_the_fp8_collective_is_refused(tmp_path):
+def test_a_cutlass_without_the_fp8_collective_gets_ours(tmp_path):
     older = LOCK.wheel("flashinfer-python", "arm64").model_dump(exclude={"size"})
     sources = LOCK.sources.model_copy(
         update={"cutlass": LOCK.sources.cutlass.model_copy(update=older)}
     )
     pins = LOCK.pins.model_copy(update={"cutlass": "4.5.0"})
     write(tmp_path / "mine.lock", LOCK.model_copy(update={"pins": pins, "sources": sources}).text())
-    found = verdicts(write_recipe(tmp_path, cutlass="4.5.0"), expect=4)
-    assert ("cutlass/sm120-ptr-array-fp8", "4.5.0", "conflicts") in found
+    found = verdicts(write_recipe(tmp_path, cutlass="4.5.0"))
+    assert ("cutlass/sm120-ptr-array-fp8", "4.5.0", "applies") in found
 
 
 @pytest.mark.parametrize(

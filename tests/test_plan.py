@@ -82,10 +82,10 @@ def test_a_locked_digest_pins_the_base(tmp_path):
     assert f"ARG BASE=debian:trixie-slim@{digest}\n" in plan(write_recipe(tmp_path)).dockerfile
 
 
-def test_a_link_to_a_shipped_patch_stays_inside_the_context(tmp_path):
+def test_a_link_to_a_shipped_patch_is_that_patch(tmp_path):
     (tmp_path / "linked.patch").symlink_to(ROOT / "patches/cutlass/sm120-ptr-array-fp8.patch")
-    context = plan(write_recipe(tmp_path, patches=["linked.patch"])).context
-    assert "user/cutlass/linked/linked.patch" in context
+    linked = plan(write_recipe(tmp_path, patches=["linked.patch"])).context
+    assert linked == plan(write_recipe(tmp_path, patches=["cutlass/sm120-ptr-array-fp8"])).context
 
 
 def test_a_mods_name_stays_text(tmp_path):

@@ -319,4 +319,5 @@ def test_damaged_text_raises_only_our_errors(tmp_path, start, length, noise):
 def test_quoted_text_survives_unchanged(load, text):
     data = {"extends": "vllm-0.34", "serve": {"args": {"chat-template": text}, "env": {"A": text}}}
     dumped = yaml.safe_dump(data, default_style='"')
-    assert load(dumped).settings.serve.model_dump() == json.loads(json.dumps(data["serve"]))
+    loaded = load(dumped).settings.serve.model_dump(include={"args", "env"})
+    assert loaded == json.loads(json.dumps(data["serve"]))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
+from sparkbuild.node import folders
 
 PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (PACKAGE / "data").is_dir()
@@ -14,11 +14,11 @@ DATA = PACKAGE / "data" if INSTALLED else PACKAGE.parents[1]
 
 
 def cache() -> Path:
-    return platformdirs.user_cache_path("sparkbuild")
+    return folders.cache()
 
 
 def state() -> Path:
-    return platformdirs.user_state_path("sparkbuild")
+    return folders.state()
 
 
 @contextmanager

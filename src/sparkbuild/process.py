@@ -45,3 +45,23 @@ def stream(
 def capture(command: Sequence[str], env: Mapping[str, str] | None = None) -> tuple[int, str]:
     lines: list[str] = []
     return stream(command, lines.append, env), "\n".join(lines)
+
+
+def start_detached(command: Sequence[str]) -> subprocess.Popen[bytes]:
+    """A child on pipes, out of reach of Ctrl-C: it has cleaning up to do when we leave."""
+    require(command[0])
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        process_group=0,
+    )
+
+
+def finish(child: subprocess.Popen[bytes], seconds: float) -> None:
+    try:
+        child.wait(seconds)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        child.wait()

@@ -15,13 +15,13 @@ printed_json = False  # So that an error after a result does not add a second do
 
 
 def result(text: str) -> None:
-    print(text)
+    print(text, flush=True)  # A foreground launch goes on for long after its result.
 
 
 def result_json(value: object) -> None:
     global printed_json
     printed_json = True
-    print(json.dumps(value, indent=2))
+    result(json.dumps(value, indent=2))
 
 
 def notice(text: str) -> None:
@@ -61,6 +61,63 @@ def gigabytes(size: int) -> str:
     return f"{size / 1e9:.2f} GB"
 
 
+def size(count: int) -> str:
+    return gigabytes(count) if count >= 1e9 else f"{count / 1e6:.2f} MB"
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / (1 << 30):.1f} GiB"
+
+
+def log_text(text: str, prefix: str = "") -> None:
+    """A server's lines, as they come."""
+    sys.stdout.write(
+        prefix + text[:-1].replace("\n", f"\n{prefix}") + text[-1:] if prefix else text
+    )
+    sys.stdout.flush()
+
+
+def confirm(question: str) -> bool | None:
+    """None when there is nobody to ask."""
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return None
+    sys.stderr.write(f"{question} [y/N] ")
+    sys.stderr.flush()
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def bars(rows: Sequence[tuple[str, Sequence[tuple[str, float]]]], scale: float) -> None:
+    """A stacked bar for each row, and a legend. The glyphs differ too, for a plain log."""
+    from rich.console import Console
+    from rich.text import Text
+
+    looks = [
+        ("█", "blue"),
+        ("▓", "magenta"),
+        ("▒", "green"),
+        ("▚", "yellow"),
+        ("░", "white"),
+        ("·", "dim"),
+    ]
+    names = dict.fromkeys(name for _, parts in rows for name, _ in parts)
+    look = dict(
+        zip(sorted(names, key="free".__eq__), looks[: len(names) - 1] + looks[-1:], strict=True)
+    )
+    console = Console(highlight=False)
+    width = min(console.width, 100) - 10
+    for title, parts in rows:
+        bar, drawn, reached = Text(f"{title:<9}"), 0, 0.0
+        for name, amount in parts:
+            reached += amount
+            cells = round(reached / scale * width) - drawn
+            bar.append(look[name][0] * cells, look[name][1])
+            drawn += cells
+        console.print(bar)
+    console.print(
+        Text(" " * 9) + Text("  ").join(Text.assemble(look[name], f" {name}") for name in look)
+    )
+
+
 class Stages:
     """A live row for each running stage on a terminal, and plain lines elsewhere."""
 
@@ -98,12 +155,14 @@ class Stages:
         if self._live:
             self._rows.stop()
 
-    def working(self, name: str, line: str) -> None:
-        """Without a terminal, a stage is announced once it has something to say."""
+    def working(self, name: str, line: str, milestone: bool = False) -> None:
+        """Without a terminal, a stage speaks when it first has a line, and at milestones."""
         if name not in self._running:
             self._running[name] = self._rows.add_task(name, total=None, line="")
         self._rows.update(self._running[name], line=line)
-        if line and not self._live and name not in self._announced:
+        if milestone and not self._live:
+            notice(f"  {name}: {line}")
+        elif line and not self._live and name not in self._announced:
             self._announced.add(name)
             notice(f"  {name}: started")
 

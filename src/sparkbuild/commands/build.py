@@ -1,13 +1,16 @@
 """`build`."""
 
 from sparkbuild import terminal
-from sparkbuild.commands.verify import refuse_failures, report_json, show_report
+from sparkbuild.cluster import remembered, ssh
+from sparkbuild.commands.verify import report_json, show_report
 from sparkbuild.engine import connect
 from sparkbuild.errors import UsageError
-from sparkbuild.image import disk
+from sparkbuild.image import disk, last_built
 from sparkbuild.image.building import ensure_image
 from sparkbuild.image.plan import Plan, checked_reference, is_content_tag, make_plan
+from sparkbuild.image.reports import refuse_failures
 from sparkbuild.image.verification import checks_for
+from sparkbuild.recipe import consent
 from sparkbuild.recipe.loader import load_recipe
 
 
@@ -17,11 +20,13 @@ def _full_tag(tag: str) -> str:
     return tag if ":" in tag.rpartition("/")[2] else f"{tag}:latest"
 
 
-def _show_plan(plan: Plan, tags: list[str], verify: bool, as_json: bool) -> None:
+def _show_plan(
+    plan: Plan, tags: list[str], verify: bool, extras: dict[str, list[str]], as_json: bool
+) -> None:
     needed = disk.disk_needed(plan, big_layers_cached=False)
     checks = checks_for(plan) if verify else []
     if as_json:
-        facts = {"inputs": plan.inputs, "checks": checks, "disk_bytes": needed}
+        facts = {"inputs": plan.inputs, "checks": checks, "disk_bytes": needed, **extras}
         terminal.result_json(
             {"image": plan.image, "tags": tags, "platform": plan.platform, **facts}
         )
@@ -31,6 +36,7 @@ def _show_plan(plan: Plan, tags: list[str], verify: bool, as_json: bool) -> None
         **plan.inputs,
         "checks": ", ".join(checks),
         "disk, with no cache": terminal.gigabytes(needed),
+        **{name.replace("_", " "): "; ".join(values) for name, values in extras.items() if values},
     }
     terminal.table(["image", plan.image], rows.items())
 
@@ -42,12 +48,17 @@ def build(
     extra_tags: list[str],
     network_mode: str | None,
     verify: bool,
+    copy_to: list[str] | None,  # None for the remembered nodes.
+    trusted: bool,
     dry_run: bool,
     as_json: bool,
 ) -> None:
     recipe = load_recipe(name)
     plan = make_plan(recipe, platform, base)
     readable, extra_tags = plan.readable_tag(recipe), [*map(_full_tag, extra_tags)]
+    hosts = remembered.cluster() if copy_to is None else ssh.parse_hosts(copy_to)
+    if copy_to is None and not hosts:
+        raise UsageError("no nodes are remembered yet", "Name them: --copy-to a,b")
     # The readable tag always names a verified image.
     tags = [readable, *extra_tags] if verify else extra_tags
     if plan.architecture == "amd64" and plan.build.arch.startswith("sm_121"):
@@ -55,13 +66,22 @@ def build(
             f"{plan.build.arch} is the Spark's. An RTX 5090 or PRO 6000 needs 'arch: sm_120f'."
         )
     if dry_run:
-        _show_plan(plan, tags, verify, as_json)
+        asked = [] if trusted else [r.what for r in consent.requests(recipe, serving=False)]
+        _show_plan(plan, tags, verify, {"copy_to": hosts, "consent": asked}, as_json)
         return
+    consent.require(recipe, serving=False, trusted=trusted)
     with connect() as engine:
         outcome = ensure_image(plan, readable, tags, engine, network_mode, verify)
     report = outcome.report
     good = report is None or report.passed
     image = plan.image if good or plan.image in outcome.image.tags else plan.unverified_image
+    if good:
+        last_built.remember(recipe, platform, base)
+    sent = {}
+    if good and hosts:
+        from sparkbuild.cluster.transfer import copy_image  # A plain build has no use for it.
+
+        sent = copy_image(plan.image, tags, hosts)
     if as_json:
         terminal.result_json(
             {
@@ -74,6 +94,7 @@ def build(
                 "changed": outcome.changed,
                 "seconds": {stage: round(took, 1) for stage, took in outcome.seconds.items()},
                 "log": outcome.log,
+                "copied_bytes": sent,
                 "verification": report and report_json(report),
             }
         )

@@ -6,7 +6,7 @@ from sparkbuild import paths, terminal
 from sparkbuild.engine import connect
 from sparkbuild.errors import LockError, UsageError
 from sparkbuild.locking.creating import create_lock, refuse_impossible
-from sparkbuild.recipe import catalog
+from sparkbuild.recipe import catalog, consent
 from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.recipe.lockfile import Lock, lock_path, nearby_locks, read_lock
 
@@ -19,7 +19,7 @@ def _changes(old: Lock | None, new: Lock) -> list[str]:
     return [f"{name} {before.get(name, '(none)')} -> {after.get(name, '(none)')}" for name in names]
 
 
-def lock(name: str, upgrade: bool, network_mode: str | None, as_json: bool) -> None:
+def lock(name: str, upgrade: bool, network_mode: str | None, trusted: bool, as_json: bool) -> None:
     recipe = load_recipe(name)
     refuse_impossible(recipe.settings.build.pins)
     path, current = lock_path(recipe.pinning_file()), None
@@ -31,6 +31,7 @@ def lock(name: str, upgrade: bool, network_mode: str | None, as_json: bool) -> N
         if paths.INSTALLED and catalog.is_shipped(path):
             remedy = f"Lock a recipe of your own that says 'extends: {recipe.name}'."
             raise UsageError(f"{path} is part of the installed sparkbuild", remedy)
+        consent.require(recipe, serving=False, trusted=trusted)  # Locking runs its vLLM.
         previous = next(map(read_lock, nearby_locks(recipe.files)), None)
         with connect() as engine:
             new = create_lock(recipe, previous, upgrade, engine, network_mode)

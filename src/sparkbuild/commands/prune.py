@@ -16,6 +16,7 @@ def prune(cache: bool, dry_run: bool, as_json: bool) -> None:
         if not dry_run:
             tags = [tag for tag in tags if engine.remove_image(tag)]
             freed = pruning.remove_cache(engine, everything=cache)
+            freed += pruning.remove_kernel_caches(engine) if cache else 0
     if as_json:
         terminal.result_json({"images": tags, "cache_bytes": freed})
         return

@@ -4,7 +4,7 @@ from sparkbuild import terminal
 from sparkbuild.errors import PrerequisiteError
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.loader import load_recipe
-from sparkbuild.recipe.serving import nodes_needed
+from sparkbuild.recipe.serving import nodes_needed, without_secrets
 
 
 def list_recipes(as_json: bool) -> None:
@@ -51,7 +51,10 @@ def check(name: str, as_json: bool) -> None:
     recipe = load_recipe(name, check_serving=True)
     lock_path, _ = recipe.locked
     if as_json:
-        resolved = recipe.settings.model_dump(exclude={"extends"})
+        serve = without_secrets(recipe.settings.serve)
+        resolved = recipe.settings.model_copy(update={"serve": serve}).model_dump(
+            exclude={"extends"}
+        )
         terminal.result_json(
             {"ok": True, "problems": [], "lock": str(lock_path), "recipe": resolved}
         )

@@ -4,10 +4,10 @@ import shlex
 
 from sparkbuild import terminal
 from sparkbuild.engine import connect
-from sparkbuild.errors import PrerequisiteError, UsageError, VerificationError, did_you_mean
-from sparkbuild.image import verification
+from sparkbuild.errors import PrerequisiteError, UsageError, did_you_mean
+from sparkbuild.image import self_test, verification
 from sparkbuild.image.plan import checked_reference, make_plan
-from sparkbuild.image.verification import Report
+from sparkbuild.image.reports import Report, refuse_failures
 from sparkbuild.recipe.loader import load_recipe
 
 
@@ -20,20 +20,20 @@ def show_report(report: Report) -> None:
     terminal.table(["Check", "Result", "Found"], rows)
 
 
-def refuse_failures(report: Report, image: str) -> None:
-    if failed := [check.name for check in report.checks if not check.passed]:
-        raise VerificationError(
-            f"{image} failed verification: {', '.join(failed)}",
-            "If a mod changed what a check names, fix the mod; pin versions under build.packages.",
-        )
-
-
 def verify(
-    name: str, platform: str, base: str | None, chosen: str | None, only: list[str], as_json: bool
+    name: str,
+    platform: str,
+    base: str | None,
+    chosen: str | None,
+    only: list[str],
+    gpu: bool,
+    as_json: bool,
 ) -> None:
     plan = make_plan(load_recipe(name), platform, base)
     for check in set(only) - set(known := verification.checks_for(plan)):
         raise UsageError(f"this recipe has no check {check}", did_you_mean(check, known))
+    if gpu and "gate" not in known:
+        raise UsageError("this recipe has none of our kernels to run", "Leave out --gpu.")
     names = (
         [checked_reference(chosen, "--image")] if chosen else [plan.image, plan.unverified_image]
     )
@@ -44,6 +44,8 @@ def verify(
             raise PrerequisiteError(f"there is no image {names[0]}", remedy)
         tag, image = found[0]
         report = verification.verify(plan, image, engine, only)
+    if gpu and report.passed:
+        report = Report(image_id=image.id, checks=[*report.checks, self_test.run_on_gpu(tag)])
     if as_json:
         terminal.result_json({"image": tag, **report_json(report)})
     else:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from sparkbuild import terminal
 from sparkbuild.engine import Engine, Image
 from sparkbuild.errors import BuildError
-from sparkbuild.image import buildkit, disk, verification
+from sparkbuild.image import buildkit, disk, reports, verification
 from sparkbuild.image.plan import INPUTS_LABEL, Plan, changed_inputs
 from sparkbuild.network import read_network
 
@@ -21,7 +21,7 @@ class Outcome:
     built: bool = False
     changed: list[str] = field(default_factory=list)
     log: str | None = None
-    report: verification.Report | None = None
+    report: reports.Report | None = None
     seconds: dict[str, float] = field(default_factory=dict)
 
 
@@ -50,8 +50,9 @@ def _build(plan: Plan, readable_tag: str, engine: Engine, network_mode: str | No
     changed = _what_changed(plan, readable_tag, engine)
     terminal.notice(f"Building {plan.image}" + (f": {'; '.join(changed)}" if changed else ""))
     base, network = buildkit.find_base(plan, engine), read_network()
-    disk.check_disk(plan, engine)
-    verdicts.refuse_conflicts(verdicts.judge(plan, network))
+    if not plan.derived:
+        disk.check_disk(plan, engine)
+        verdicts.refuse_conflicts(verdicts.judge(plan, network))
     labels = {
         INPUTS_LABEL: json.dumps(plan.inputs),
         BASE_LABEL: base.digest,
@@ -86,7 +87,7 @@ def ensure_image(
 ) -> Outcome:
     """Build if need be, verify if asked, then give the image its content tag and `tags`."""
     if image := _current(plan.image, plan, engine):
-        report = verification.remembered(plan, image)
+        report = reports.remembered(plan, image.id)
         if report or not verify:
             _tag(image, plan, tags, engine)
             return Outcome(image, report=report)
@@ -95,7 +96,7 @@ def ensure_image(
         outcome = Outcome(image) if image else _build(plan, readable_tag, engine, network_mode)
         if verify:
             start = time.monotonic()
-            outcome.report = verification.remembered(plan, outcome.image)
+            outcome.report = reports.remembered(plan, outcome.image.id)
             outcome.report = outcome.report or verification.verify(plan, outcome.image, engine)
             outcome.seconds["verify"] = time.monotonic() - start
         if outcome.report is None or outcome.report.passed:

@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sparkbuild import paths
@@ -16,6 +16,7 @@ from sparkbuild.recipe import catalog
 from sparkbuild.recipe.loader import Recipe
 from sparkbuild.recipe.lockfile import Architecture, Lock
 from sparkbuild.recipe.model import IMAGE_REFERENCE, Build
+from sparkbuild.recipe.mods import Mod
 
 REPOSITORY = "sparkbuild"
 DEFAULT_PLATFORM = "linux/arm64"
@@ -35,6 +36,7 @@ class Plan:
     records: dict[str, bytes]  # What the image must carry in layout.RECORDS.
     inputs: dict[str, str]  # By a name that means something to the user.
     digest: str
+    derived: bool = False  # Only thin layers, on a finished image.
 
     @property
     def dockerfile(self) -> str:
@@ -75,6 +77,10 @@ class Plan:
 
 def is_content_tag(tag: str) -> bool:
     return bool(re.fullmatch(rf"{REPOSITORY}:sm_\w+-\w+-[0-9a-f]{{12}}(-unverified)?", tag))
+
+
+def kernel_cache_name(image: str) -> str:
+    return re.sub(r"[^\w.-]", "-", image)
 
 
 def fingerprint(files: Mapping[str, bytes]) -> str:
@@ -149,4 +155,20 @@ def make_plan(
         records=rendered.records,
         inputs=inputs,
         digest=fingerprint(rendered.context),
+    )
+
+
+def derive(plan: Plan, image: str, mods: Sequence[Mod], ray: bool) -> Plan:
+    """`image` with these mods, and Ray, on top. It needs no build cache, only that image."""
+    rendered = rendering.render_derived(image, mods, ray)
+    added = {name: fingerprint(files)[:16] for name, files in rendered.files_by_input.items()}
+    kept = plan.inputs if image == plan.image else {"platform": plan.platform}
+    return replace(
+        plan,
+        mods=[mod.name for mod in mods],
+        base=image,
+        context=rendered.context,
+        inputs=kept | {"base": image} | added,
+        digest=fingerprint(rendered.context),
+        derived=True,
     )

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from graphlib import TopologicalSorter
 
-from sparkbuild import downloads
+from sparkbuild import downloads, paths
 from sparkbuild.engine import CacheRecord, Engine, Image
 from sparkbuild.image import disk
-from sparkbuild.image.plan import is_content_tag
+from sparkbuild.image.plan import INPUTS_LABEL, REPOSITORY, is_content_tag, kernel_cache_name
 
 # How BuildKit describes the steps of Dockerfile.j2: by their command, or else by their stage.
 OUR_STEP = re.compile(
@@ -53,4 +53,15 @@ def remove_cache(engine: Engine, everything: bool) -> int:
     if everything:
         freed += sum(file.stat().st_size for file in downloads.folder().glob("*"))
         shutil.rmtree(downloads.folder(), ignore_errors=True)
+    return freed
+
+
+def remove_kernel_caches(engine: Engine) -> int:
+    """Those of our images that are gone. Return the bytes freed."""
+    kept = {kernel_cache_name(tag) for image in engine.images(INPUTS_LABEL) for tag in image.tags}
+    freed = 0
+    for folder in (paths.cache() / "kernels").glob(f"{REPOSITORY}-sm_*"):
+        if not folder.name.startswith(tuple(kept)):
+            freed += sum(file.lstat().st_size for file in folder.rglob("*"))
+            shutil.rmtree(folder)
     return freed

@@ -1,7 +1,7 @@
 """The Dockerfile and its context. Shipped files keep the paths that they have in a checkout."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,8 +13,10 @@ from sparkbuild.inside import layout
 from sparkbuild.inside.patchfile import TREES, Patch
 from sparkbuild.recipe.loader import Recipe
 from sparkbuild.recipe.lockfile import Architecture, Lock
+from sparkbuild.recipe.mods import Mod
 from sparkbuild.recipe.patches import context_files, context_paths
 
+RAY = "ray.txt"
 MOE_CONFIGS = "user/sparkbuild-moe-configs"
 DEBIAN_PACKAGES = (
     *("ca-certificates", "python3", "python-is-python3"),
@@ -39,12 +41,28 @@ def _template() -> jinja2.Template:
     return environment.from_string(Path(__file__).with_name("Dockerfile.j2").read_text())
 
 
+def _steps(**values: object) -> Files:
+    """The Dockerfile, and those of our own files that it uses."""
+    used: Files = {}
+
+    def inside(name: str) -> str:
+        path = f"src/sparkbuild/inside/{name}"
+        used[path] = (paths.PACKAGE / "inside" / name).read_bytes()
+        return path
+
+    return {"Dockerfile": _template().render(inside=inside, **values).encode(), **used}
+
+
 def _union(groups: Mapping[str, Files]) -> Files:
     return {name: content for files in groups.values() for name, content in files.items()}
 
 
 def _under(folder: str, files: Files) -> Files:
     return {f"{folder}/{name}": content for name, content in files.items()}
+
+
+def _mod_files(mods: Sequence[Mod]) -> dict[str, Files]:
+    return {f"mod {mod.name}": _under(f"mods/{mod.name}", mod.files) for mod in mods}
 
 
 def _tree_step(tree: str, patches: list[Patch]) -> dict[str, list[str]]:
@@ -72,24 +90,17 @@ def render(
     bases: Mapping[Architecture, str],
     interface: bool,
 ) -> Rendering:
-    steps: Files = {}
-
-    def inside(name: str) -> str:
-        path = f"src/sparkbuild/inside/{name}"
-        steps[path] = (paths.PACKAGE / "inside" / name).read_bytes()
-        return path
-
     patches = {f"patch {patch.name}": context_files(patch) for patch in recipe.patches}
     by_input = {"the lock": {lock_name: lock.text().encode()}, **patches}
-    by_input |= {f"mod {mod.name}": _under(f"mods/{mod.name}", mod.files) for mod in recipe.mods}
+    by_input |= _mod_files(recipe.mods)
     if recipe.moe_configs:
         by_input["moe_configs"] = _under(MOE_CONFIGS, recipe.moe_configs)
 
     recipe_json, patch_files = _resolved(recipe), _union(patches)
     [other] = set(bases) - {target}
     layers = {layout.layer_of(wheel.name) for wheel in lock.wheels[target]}
-    dockerfile = _template().render(
-        inside=inside,
+    steps = _steps(
+        derived=None,
         layout=layout,
         build=recipe.settings.build,
         recipe_json=recipe_json,
@@ -113,7 +124,14 @@ def render(
         "recipe.json": recipe_json.encode(),
     }
     return Rendering(
-        context={"Dockerfile": dockerfile.encode(), **steps, **_union(by_input)},
+        context=steps | _union(by_input),
         records=records | patch_files,
         files_by_input=by_input,
     )
+
+
+def render_derived(image: str, mods: Sequence[Mod], ray: bool) -> Rendering:
+    by_input = {"Ray": {RAY: Path(__file__).with_name(RAY).read_bytes()}} if ray else {}
+    by_input |= _mod_files(mods)
+    steps = _steps(derived=image, ray=ray and RAY, mods=[mod.name for mod in mods], interface=False)
+    return Rendering(context=steps | _union(by_input), records={}, files_by_input=by_input)

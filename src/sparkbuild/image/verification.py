@@ -1,40 +1,19 @@
 """Running the checks of sparkbuild.inside.verify in an image, and remembering that it passed."""
 
-import hashlib
-import json
 import re
 import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
-from pydantic import JsonValue, ValidationError
-
-from sparkbuild import paths, terminal
+from sparkbuild import terminal
 from sparkbuild.engine import Engine, Image
 from sparkbuild.errors import PrerequisiteError
 from sparkbuild.image.build_log import NEEDS_QEMU, QEMU_REMEDY
-from sparkbuild.image.plan import Plan, fingerprint
-from sparkbuild.inside.verify import EXPECTED, GROUPS, OUR_KERNEL_PATCH, RESULT_PREFIX
-from sparkbuild.recipe.model import Strict
-
-
-class Check(Strict):
-    name: str
-    passed: bool
-    summary: str
-    facts: dict[str, JsonValue] = {}
-
-
-class Report(Strict):
-    image_id: str
-    checks: list[Check]
-
-    @property
-    def passed(self) -> bool:
-        return all(check.passed for check in self.checks)
+from sparkbuild.image.plan import Plan
+from sparkbuild.image.reports import Check, Report, check_files, remember
+from sparkbuild.inside.verify import GROUPS, OUR_KERNEL_PATCH, RESULT_PREFIX
 
 
 def checks_for(plan: Plan) -> list[str]:
@@ -44,33 +23,6 @@ def checks_for(plan: Plan) -> list[str]:
     if OUR_KERNEL_PATCH not in (patch.name for patch in plan.patches):
         skipped.add("gate")
     return ["platform", *(name for group in GROUPS for name in group if name not in skipped)]
-
-
-def _files(plan: Plan) -> dict[str, bytes]:
-    """The checks come from here and not from the image, so that a mod cannot weaken them."""
-    sources = (
-        path for path in paths.PACKAGE.glob("inside/**/*") if path.suffix in (".py", ".c", ".cu")
-    )
-    files = {f"/sparkbuild/{p.relative_to(paths.PACKAGE)}": p.read_bytes() for p in sources}
-    records = {name: hashlib.sha256(content).hexdigest() for name, content in plan.records.items()}
-    expected = {"architecture": plan.architecture, "records": records}
-    return files | {str(EXPECTED): json.dumps(expected).encode()}
-
-
-def reports() -> Path:
-    return paths.cache() / "verified"
-
-
-def _report_path(plan: Plan, image: Image) -> Path:
-    return reports() / f"{fingerprint(_files(plan) | {'image': image.id.encode()})}.json"
-
-
-def remembered(plan: Plan, image: Image) -> Report | None:
-    """The report, if this very image has passed these very checks."""
-    try:
-        return Report.model_validate_json(_report_path(plan, image).read_bytes())
-    except (FileNotFoundError, ValidationError):
-        return None
 
 
 def _collect(
@@ -99,7 +51,7 @@ def _collect(
 def _run_inside(plan: Plan, image: Image, engine: Engine, names: Sequence[str]) -> list[Check]:
     groups = [chosen for group in GROUPS if (chosen := [name for name in group if name in names])]
     command = ["env", "PYTHONPATH=/sparkbuild", "python3", "-P", "-m", "inside.verify"]
-    files = _files(plan)
+    files = check_files(plan)
     # The containers go first, which is what ends the threads on an interrupt.
     with terminal.Stages() as stages, ThreadPoolExecutor() as pool, ExitStack() as containers:
         results = []
@@ -118,9 +70,6 @@ def verify(plan: Plan, image: Image, engine: Engine, only: Sequence[str] = ()) -
             plan, image, engine, [n for n in checks_for(plan) if n in only or not only]
         )
     report = Report(image_id=image.id, checks=checks)
-    if not report.passed:
-        _report_path(plan, image).unlink(missing_ok=True)
-    elif not only:
-        with paths.replacing(_report_path(plan, image)) as partial:
-            partial.write_text(report.model_dump_json())
+    if not (report.passed and only):
+        remember(plan, report)
     return report

@@ -20,19 +20,25 @@ TORCH = "/target/torch" / SITE.relative_to("/usr/local")
 VLLM_SOURCES = Path("/vllm-csrc")
 
 
-def compile_command(compiler: str, arch: str, source: str, output: str) -> list[str]:
-    cutlass = Path(os.environ["VLLM_CUTLASS_SRC_DIR"])
-    includes = [cutlass / "include", cutlass / "tools/util/include", VLLM_SOURCES]
+def kernel_flags(arch: str) -> list[str]:
     served = capabilities(arch)
     return [
-        *(str(TOOLKIT / "bin/nvcc"), "-ccbin", compiler, "-c", source, "-o", output),
         f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}",
-        *("-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-diag-suppress=20012"),
+        *("-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-diag-suppress=2908,20012"),
         # Hidden, because vLLM's own library instantiates some of the same templates.
         "-Xcompiler=-fPIC,-fvisibility=hidden",
         *("-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020B000000000000ULL"),
         f"-DSPARKBUILD_FIRST_CAPABILITY={served[0]}",
         f"-DSPARKBUILD_LAST_CAPABILITY={served[-1]}",
+    ]
+
+
+def compile_command(compiler: str, arch: str, source: str, output: str) -> list[str]:
+    cutlass = Path(os.environ["VLLM_CUTLASS_SRC_DIR"])
+    includes = [cutlass / "include", cutlass / "tools/util/include", VLLM_SOURCES]
+    return [
+        *(str(TOOLKIT / "bin/nvcc"), "-ccbin", compiler, "-c", source, "-o", output),
+        *kernel_flags(arch),
         *("-include", str(Path(__file__).with_name("stamp.h"))),
         *(f"-I{folder}" for folder in includes),
         *(f"-isystem={folder}" for folder in [TORCH / "torch/include", *_cuda(TORCH, "include")]),

@@ -19,7 +19,7 @@ from sparkbuild.recipe.model import Pins
 
 # No registry has current CUTLASS headers as a package of their own. These FlashInfer releases
 # carry them, and locking reads version.h to make sure.
-CUTLASS_CARRIERS = {"4.5.0": "0.7.3", "4.9.0": "0.7.8.post1"}
+CUTLASS_CARRIERS = {"4.4.2": "0.6.9", "4.5.0": "0.7.3", "4.9.0": "0.7.8.post1"}
 
 
 def refuse_impossible(pins: Pins) -> None:

@@ -33,6 +33,10 @@ class Place:
     def problem(self, message: str, suggestion: str) -> Problem:
         text = "".join(self.source.lines[self.line : self.line + 1])[:200]
         visible = "".join(c if c.isprintable() else " " for c in text).rstrip()
+        # An error is often pasted into a public place.
+        visible = re.sub(
+            r"(?i)([-_](?:key|token|secret|password)[\"']?: *)[^\s,}]+", r"\1***", visible
+        )
         file = str(self.source.path)
         return Problem(file, self.line + 1, self.column + 1, visible, message[:500], suggestion)
 

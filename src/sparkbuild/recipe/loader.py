@@ -27,6 +27,7 @@ Item = TypeVar("Item")
 class Recipe:
     given: str  # As the user typed it, for commands that we suggest.
     chain: list[Node]
+    tree: Node  # The chain, merged.
     settings: Settings
     patches: list[Patch]
     mods: list[Mod]
@@ -43,6 +44,10 @@ class Recipe:
     @cached_property
     def locked(self) -> tuple[Path, Lock]:
         return find_lock(self.settings.build.pins, self.files, self.given)
+
+    def folder_of(self, *key: str | int) -> Path:
+        """What a path under this key is relative to."""
+        return self.tree.nearest(*key).place.source.path.parent
 
     def pinning_file(self) -> Path:
         """The file that the lock belongs beside: the nearest one that sets a pin."""
@@ -94,8 +99,13 @@ def _load_patches(tree: Node, problems: list[Problem]) -> list[Patch]:
     return patches
 
 
-def load_recipe(given: str, check_serving: bool = False) -> Recipe:
-    """Serving settings never change an image, so only `check_serving` lets them stop a command."""
+def load_recipe(
+    given: str, check_serving: bool = False, bad_mods: list[Problem] | None = None
+) -> Recipe:
+    """Serving settings never change an image, so only `check_serving` lets them stop a command.
+
+    With `bad_mods`, a mod that cannot be read goes there and is left out.
+    """
     problems: list[Problem] = []
     try:
         chain = read_chain(catalog.find(given), problems)
@@ -104,7 +114,7 @@ def load_recipe(given: str, check_serving: bool = False) -> Recipe:
     tree = merge_chain(chain, problems)
     settings, serve = validate(tree, problems)
     patches = _load_patches(tree, problems)
-    mods = [mod for _, mod in _load_each(tree, "mods", load_mod, problems)]
+    mods = _load_each(tree, "mods", load_mod, problems if bad_mods is None else bad_mods)
     moe_configs = dict(c for _, c in _load_each(tree, "moe_configs", _load_moe_config, problems))
     if check_serving:
         # Any lock of this vLLM knows its flags, even one that is stale for another reason.
@@ -118,4 +128,4 @@ def load_recipe(given: str, check_serving: bool = False) -> Recipe:
     if settings.model.startswith("."):
         folder = tree.nearest("model").place.source.path.parent / settings.model
         settings = settings.model_copy(update={"model": str(folder.resolve())})
-    return Recipe(given, chain, settings, patches, mods, moe_configs)
+    return Recipe(given, chain, tree, settings, patches, [mod for _, mod in mods], moe_configs)

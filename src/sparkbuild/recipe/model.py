@@ -69,6 +69,13 @@ ModelName = Annotated[
     ),
 ]
 Variable = Annotated[str, _matching(r"(?!\d)\w+", "a variable's name", "NCCL_DEBUG")]
+MOUNT = r"[^:\0]+:/[^:\0]+(:r[ow])?"
+Mount = Annotated[str, _matching(MOUNT, "a mount", "./adapters:/adapters:ro")]
+Names = Annotated[
+    list[str],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+]
 
 
 class Strict(BaseModel):
@@ -103,6 +110,14 @@ class Build(Pins):
         return Pins.model_validate(self.model_dump(include=set(Pins.model_fields)))
 
 
+class Expect(Strict):
+    """The backends that vLLM must choose. A list allows any of its names."""
+
+    moe: Names = Field([], description="Such as FLASHINFER_CUTLASS")
+    dense: Names = Field([], description="Such as FlashInferCutlassNvFp4LinearKernel")
+    attention: Names = Field([], description="Such as FLASHINFER")
+
+
 class Serve(Strict):
     args: dict[str, JsonValue] = Field(
         {}, description="vLLM's flags without the dashes; a map becomes JSON, true a bare flag"
@@ -110,11 +125,15 @@ class Serve(Strict):
     env: dict[Variable, Annotated[str, _ANY_SCALAR]] = Field(
         {}, description="The server's environment variables"
     )
+    mounts: list[Mount] = Field([], description="SOURCE:TARGET or SOURCE:TARGET:ro, on each node")
+    image: Reference | None = Field(None, description="Serve from this image, and build none")
+    expect: Expect = Field(Expect(), description="Backends without which a launch fails")
 
 
 class Settings(Strict):
     extends: str = Field("", description="A stack or another recipe, by name or path")
     description: str = Field("", description="One line, for `sparkbuild recipes`")
+    imported: str = Field("", description="Where it is from, if that is someone else")
     model: ModelName = Field("", description="A Hugging Face model or a folder; a stack has none")
     build: Build
     serve: Serve = Serve()
@@ -133,7 +152,7 @@ def json_schema() -> dict[str, Any]:
         return {**notes, "anyOf": [schema, {"type": "null"}]}
 
     schema = Settings.model_json_schema()
-    for model in (schema, schema["$defs"]["Build"], schema["$defs"]["Serve"]):
+    for model in (schema, *(schema["$defs"][name] for name in ("Build", "Serve", "Expect"))):
         model.pop("required", None)
         model["properties"] = {key: nullable(value) for key, value in model["properties"].items()}
     dialect = "https://json-schema.org/draft/2020-12/schema"

@@ -40,6 +40,8 @@ def load_patch(name: str, folder: Path, earlier: list[Patch]) -> Patch:
         if name not in shipped():
             raise UsageError(f"there is no patch {name}", did_you_mean(name, shipped()))
         path = shipped()[name]
+    # A link to one of ours is that patch, whose files are not beside the link.
+    path = next((ours for ours in shipped().values() if ours.samefile(path)), path)
     try:
         patch = read_patch(path)
         SpecifierSet(patch.versions)

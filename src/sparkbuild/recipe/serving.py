@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pydantic import JsonValue
 
@@ -11,10 +11,90 @@ from sparkbuild.recipe.document import Node
 from sparkbuild.recipe.lockfile import Flag, Interface
 from sparkbuild.recipe.model import Serve
 
-PARALLEL_SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
+PARALLEL_SIZES = tuple(
+    f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "data", "prefill-context")
+)
+# With these, vLLM may fetch from repositories that we cannot foresee.
+NEEDS_THE_HUB = (
+    *("trust-remote-code", "lora-modules", "default-mm-loras"),
+    *("hf-config-path", "code-revision", "tokenizer-revision"),
+)
 TOKEN_COUNT = re.compile(r"(?i)\d+|\d+(\.\d+)?[kmgt]|-1|auto")
 
+# launch decides these, or could not keep its promises with them. Each has what to do instead.
+REFUSED_FLAGS = {
+    "model": "Name the model under the recipe's top-level key, model.",
+    "config": "Write its settings under serve.args, where the memory plan can see them.",
+    "download-dir": "Set HF_HOME where you run sparkbuild.",
+    **dict.fromkeys(("grpc", "grpc-port", "uds"), "Remove it: it would get round the API key."),
+    **dict.fromkeys(
+        ("nnodes", "node-rank", "master-addr", "headless", "data-parallel-address"),
+        "Remove it, and name the nodes with --nodes.",
+    ),
+}
+REFUSED_VARIABLES = {
+    "VLLM_USE_RUST_FRONTEND": "Remove it: it would get round the API key.",
+    **dict.fromkeys(
+        ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
+        "Remove it; --eth-if chooses the cluster's interface.",
+    ),
+    **dict.fromkeys(("HF_HOME", "HF_HUB_CACHE"), "Set it where you run sparkbuild instead."),
+    **dict.fromkeys(
+        ("HOME", "SPARKBUILD_BIND_ADDRESS", "SPARKBUILD_API_PORT"), "Remove it: launch sets it."
+    ),
+}
+
 Mistake = tuple[str, str]  # What is wrong, and a suggestion.
+
+
+def flag_refusal(name: str, value: JsonValue) -> Mistake | None:
+    if name in REFUSED_FLAGS:
+        return f"launch cannot pass on --{name}", REFUSED_FLAGS[name]
+    if name == "distributed-executor-backend" and value not in ("mp", "ray"):
+        return f"launch cannot use the executor {value}", "Write mp or ray, or remove it."
+    if name == "api-key" and isinstance(value, list) and len(value) != 1:
+        return "launch takes one API key", "Set it as VLLM_API_KEY."
+    if name in ("port", "master-port") and not (
+        str(value).isdecimal() and 0 < int(str(value)) < 65536
+    ):
+        return f"{name} cannot be {value}", "Write a number from 1 to 65535."
+    return None
+
+
+def variable_refusal(name: str, text: str) -> Mistake | None:
+    if name in REFUSED_VARIABLES:
+        return f"launch cannot pass on {name}", REFUSED_VARIABLES[name]
+    if name == "MAX_JOBS" and text not in ("1", "2"):
+        return f"MAX_JOBS={text} would let compilers take the last memory", "Write 1 or 2."
+    return None
+
+
+def is_secret(name: str, text: str) -> bool:
+    if name.upper().startswith("HF_HUB_DISABLE_"):
+        return False
+    if re.search(r"(?i)(^|_)(PROXY|URL|URI|ENDPOINT|DSN)$", name):
+        return "@" in text
+    return bool(
+        re.search(
+            r"(?i)(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|CREDENTIALS?)$|^(api|hf)-(key|token)$",
+            name,
+        )
+    )
+
+
+def without_secrets(serve: Serve) -> Serve:
+    def masked(values: Mapping[str, object]) -> dict[str, object]:
+        return {k: "***" if is_secret(k, str(v)) else v for k, v in values.items()}
+
+    return serve.model_copy(update={"args": masked(serve.args), "env": masked(serve.env)})
+
+
+def token_count(text: str) -> int | None:
+    """As vLLM reads it: 32k is 32,000 and 32K is 32,768."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", text)):
+        return None
+    unit = 1024 if match[2].isupper() else 1000
+    return int(float(match[1]) * unit ** " kmgt".index(match[2].lower() or " "))
 
 
 def nodes_needed(serve: Serve) -> int:
@@ -49,11 +129,14 @@ def _text_mistake(name: str, flag: Flag, text: str) -> Mistake | None:
         try:
             json.loads(text)
         except (ValueError, RecursionError) as error:
-            return f"{name} is not valid JSON: {error}", "Write it as a YAML map instead."
+            return (
+                f"{name} is not valid JSON: {error}",
+                "Correct its quotes; in a recipe, write a YAML map.",
+            )
     return None
 
 
-def _value_mistake(name: str, flag: Flag, value: JsonValue) -> Mistake | None:
+def value_mistake(name: str, flag: Flag, value: JsonValue) -> Mistake | None:
     if isinstance(value, bool):
         if flag.kind in ("switch", "optional"):
             return None
@@ -71,12 +154,26 @@ def _value_mistake(name: str, flag: Flag, value: JsonValue) -> Mistake | None:
     return None
 
 
+def field_mistake(name: str, flag: Flag) -> Mistake | None:
+    has_fields = flag.kind in ("json", "value", "list") and not flag.choices
+    return (
+        None
+        if has_fields and name not in ("host", "revision")
+        else (f"{name} has no fields", "Remove the dot and what follows it.")
+    )
+
+
 def _curly_quoted(value: JsonValue) -> bool:
     if isinstance(value, dict):
         return any(map(_curly_quoted, [*value, *value.values()]))
     if isinstance(value, list):
         return any(map(_curly_quoted, value))
     return isinstance(value, str) and bool(re.fullmatch("[\u2018\u201c].*[\u2019\u201d]", value))
+
+
+def abbreviates(name: str, interface: Interface) -> bool:
+    """vLLM would take it for the whole flag, behind the back of our checks."""
+    return any(flag.startswith(name) for flag in interface.flags)
 
 
 def serving_problems(
@@ -94,15 +191,23 @@ def serving_problems(
             yield node.key_place.problem(
                 f"{name} is another spelling of {aliases[name]}", suggestion
             )
+        elif refusal := flag_refusal(name, value):
+            yield node.key_place.problem(*refusal)
         elif name not in interface.flags:
-            suggestion = did_you_mean(name, interface.flags, "Remove it.")
-            yield node.key_place.problem(f"vLLM {version} has no flag --{name}", suggestion)
-        elif not dotted and (mistake := _value_mistake(name, interface.flags[name], value)):
+            # Someone else's image has flags that our lock cannot know.
+            if not serve.image or abbreviates(name, interface):
+                suggestion = did_you_mean(name, interface.flags, "Remove it.")
+                yield node.key_place.problem(f"vLLM {version} has no flag --{name}", suggestion)
+        elif dotted and (mistake := field_mistake(name, interface.flags[name])):
+            yield node.key_place.problem(*mistake)
+        elif not dotted and (mistake := value_mistake(name, interface.flags[name], value)):
             yield node.place.problem(*mistake)
     for name, text in serve.env.items():
         node = tree.nearest("serve", "env", name)
         if _curly_quoted(text):
             yield node.place.problem(f"{name} has curly quotes", "Retype them as straight ones.")
-        if name.startswith("VLLM_") and name not in interface.variables:
+        if refusal := variable_refusal(name, text):
+            yield node.key_place.problem(*refusal)
+        elif name.startswith("VLLM_") and name not in interface.variables and not serve.image:
             suggestion = did_you_mean(name, interface.variables, "Remove it.")
             yield node.key_place.problem(f"vLLM {version} does not read {name}", suggestion)

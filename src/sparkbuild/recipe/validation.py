@@ -11,12 +11,13 @@ from pydantic_core import ErrorDetails
 from sparkbuild.errors import Problem, did_you_mean
 from sparkbuild.recipe.document import Node
 from sparkbuild.recipe.inheritance import ARGS
-from sparkbuild.recipe.model import Build, Serve, Settings
+from sparkbuild.recipe.model import Build, Expect, Serve, Settings
 
 SECTIONS: dict[tuple[str | int, ...], type[BaseModel]] = {
     (): Settings,
     ("build",): Build,
     ("serve",): Serve,
+    ("serve", "expect"): Expect,
 }
 JSON_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d+)?([eE][-+]?\d\d?)?", re.ASCII)
 SHAPES = {
@@ -66,7 +67,11 @@ def _data(node: Node, path: tuple[str, ...], problems: list[Problem]) -> Any:
 def _unknown_key(key: str, section: tuple[str | int, ...]) -> str:
     for path, model in SECTIONS.items():
         if key in model.model_fields:
-            return f"It belongs under {path[0]}." if path else "It belongs at the top level."
+            return (
+                f"It belongs under {'.'.join(map(str, path))}."
+                if path
+                else "It belongs at the top level."
+            )
     if section == ("serve",) and "-" in key:
         return "vLLM's flags belong under serve.args."
     return did_you_mean(key, SECTIONS[section].model_fields)

@@ -11,3 +11,4 @@ GROUPS = (
 EXPECTED = Path("/sparkbuild/expected.json")
 RESULT_PREFIX = "sparkbuild-check "
 OUR_KERNEL_PATCH = "vllm/sm12x-grouped-fp8"
+OUR_TILES_PATCH = "flashinfer/sm120-k64-tiles"

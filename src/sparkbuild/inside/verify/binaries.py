@@ -6,10 +6,11 @@ from pathlib import Path
 
 from .. import patching
 from ..layout import OVERLAY, SITE
-from . import OUR_KERNEL_PATCH, fatbin, image
+from . import OUR_KERNEL_PATCH, OUR_TILES_PATCH, fatbin, image
 from .image import Found, require, require_none
 
-OUR_GEMMS = 4  # bf16 and fp16, each plain and swapped
+# bf16 and fp16, each plain and swapped; and the self-test's copy of each tile.
+OUR_GEMMS = {OUR_KERNEL_PATCH: 4, OUR_TILES_PATCH: 3}
 # The first driver branch for each CUDA release, from NVIDIA's release notes.
 DRIVERS = {(13, 0): 580, (13, 1): 590, (13, 2): 595}
 # vLLM cannot serve on a GPU for which these have nothing.
@@ -36,13 +37,14 @@ def kernels() -> Found:
     faults = [] if targets == [arch] else [f"it is compiled for {', '.join(targets)}, not {arch}"]
     if stubs := sum(count == 0 for count in counts.values()):
         faults.append(f"{stubs} of its GEMM kernels have no tensor-core instruction")
-    if OUR_KERNEL_PATCH in (patch.name for patch in image.patches()) and len(counts) < OUR_GEMMS:
-        faults.append(f"it has {len(counts)} GEMM kernels, not {OUR_GEMMS}")
+    if len(counts) < (ours := sum(n for name, n in OUR_GEMMS.items() if image.has_patch(name))):
+        faults.append(f"it has {len(counts)} GEMM kernels, not {ours}")
 
     series = [patch for patch in image.patches() if "cutlass" in patch.trees]
     cutlass = image.build()["cutlass"]
-    stamp = f"sparkbuild-cutlass {cutlass} {' '.join(map(patching.stamp, series))}\0"
-    if stamp.encode() not in OVERLAY.read_bytes():
+    stamp = f"sparkbuild-cutlass {cutlass} {' '.join(map(patching.stamp, series))}"
+    # Each unit carries its own.
+    if set(re.findall(rb"sparkbuild-cutlass [^\0]*", OVERLAY.read_bytes())) != {stamp.encode()}:
         faults.append(f"it was not compiled against CUTLASS {cutlass} with this recipe's patches")
     require_none(faults)
     each = sorted(counts.values(), reverse=True)

@@ -56,6 +56,10 @@ def patches() -> list[Patch]:
     return [read_patch(RECORDS / name) for name in build()["patches"]]
 
 
+def has_patch(name: str) -> bool:
+    return any(patch.name == name for patch in patches())
+
+
 def capability() -> int:
     """Of the GPU that the image is for."""
     return int(build()["arch"][3:-1])

@@ -1,11 +1,12 @@
 """Checks that import torch and vLLM: CUDA is there, the libraries load, and the gate answers."""
 
 import ctypes
+import json
 import os
 from typing import Any
 
 from ..layout import OVERLAY, SITE, capabilities
-from . import OUR_KERNEL_PATCH, fake_gpu, image
+from . import OUR_KERNEL_PATCH, OUR_TILES_PATCH, fake_gpu, image
 from .image import Found, require, require_none
 
 CAPABILITIES = (110, 120, 121, 130)
@@ -37,7 +38,7 @@ def ops() -> Found:
         ctypes.CDLL(str(library), os.RTLD_NOW)
 
     needed = [f"_C::{name}" for name in (*NVFP4_OPS, "cutlass_moe_mm")]
-    needed += [OUR_OP] if OUR_KERNEL_PATCH in (patch.name for patch in image.patches()) else []
+    needed += [OUR_OP] if image.has_patch(OUR_KERNEL_PATCH) else []
     registered = set(torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"))
     require_none([f"{name} has no CUDA kernel" for name in needed if name not in registered])
     capability = image.capability()
@@ -64,35 +65,50 @@ def _routed_op() -> str:
 def _answers(gate: Any) -> dict[int, bool]:
     from vllm import _custom_ops
 
-    gate.is_open.cache_clear()
-    gate.is_open_here.cache_clear()
+    gate.proven_kernels.cache_clear()
     return {each: _custom_ops.cutlass_group_gemm_supported(each) for each in CAPABILITIES}
 
 
 def gate() -> Found:
     from vllm import sparkbuild_gate
     from vllm.model_executor.layers.quantization.utils import w8a8_utils
+    from vllm.sparkbuild.sparkbuild_self_test import block_scaled, fp8
 
     found, faults = {}, []
+    served, compiled = capabilities(image.build()["arch"]), ctypes.CDLL(str(OVERLAY))
+    tiles = [name for name in sparkbuild_gate.K64_KERNELS if hasattr(compiled, name)]
+    has_tiles = image.has_patch(OUR_TILES_PATCH)
+    require(bool(tiles) == has_tiles, "the self-test's K=64 kernels do not match the recipe")
+    tested = dict([*fp8.kernels(str(OVERLAY)), *block_scaled.kernels(str(OVERLAY))])
+    require(set(tested) > set(tiles), "the self-test does not find all of our kernels")
 
-    def expect(situation: str, opens: range = range(0)) -> None:
+    def expect(situation: str, self_test_passes: bool | None = None, opens: bool = False) -> None:
+        """The real self-test needs a GPU, so a command stands in for its answer."""
+        answer: Any = {
+            "passed": self_test_passes,
+            "kernels": {name: {"failures": []} for name in tiles},
+        }
+        answering = ["sh", "-c", 'echo "$0"', json.dumps(answer)]
+        sparkbuild_gate.SELF_TEST = ["false"] if self_test_passes is None else answering
         found[situation] = answers = _answers(sparkbuild_gate)
         for capability, is_open in answers.items():
-            if is_open != (capability in opens):
+            if is_open != (opens and capability in served):
                 faults.append(f"{'open' if is_open else 'shut'} for {capability} {situation}")
-        if w8a8_utils.cutlass_group_gemm_supported() != bool(opens):
+        if w8a8_utils.cutlass_group_gemm_supported() != opens:
             faults.append(f"vLLM's choice of backend ignores the gate {situation}")
         if (op := _routed_op()) != (OUR_OP if opens else "_C::cutlass_moe_mm"):
             faults.append(f"cutlass_moe_mm calls {op} {situation}")
+        os.environ[sparkbuild_gate.K64_VARIABLE] = "inherited"
+        sparkbuild_gate.offer_k64_tiles()
+        if (sparkbuild_gate.K64_VARIABLE in os.environ) != (opens and has_tiles):
+            faults.append(f"the K=64 tiles are {'withheld' if opens else 'offered'} {situation}")
 
     expect("with no self-test")
-    record = sparkbuild_gate.self_test_record()
-    record.parent.mkdir(parents=True, exist_ok=True)
-    record.write_text('{"passed": false}')
-    expect("after a failed self-test")
-    record.write_text('{"passed": true}')
-    served = capabilities(image.build()["arch"])
-    expect("after a passed self-test", served)
+    expect("after a failed self-test", False)
+    expect("while a failure is remembered", True)
+    sparkbuild_gate.self_test_record().unlink(missing_ok=True)
+    expect("after a passed self-test", True, opens=True)
+    expect("while a pass is remembered", opens=True)
 
     library, sparkbuild_gate.LIBRARY = sparkbuild_gate.LIBRARY, SITE / "absent.so"
     expect("without our library")
@@ -104,5 +120,6 @@ def gate() -> Found:
     require_none(faults)
 
     passed = ", ".join(f"{c} {'open' if c in served else 'shut'}" for c in CAPABILITIES)
+    passed += f", with {len(tiles)} K=64 tiles for FlashInfer" * has_tiles
     shut = "all shut without one, without our library, and on another GPU or driver"
     return f"after a passed self-test {passed}; {shut}", found

@@ -3,7 +3,6 @@
 import re
 import shutil
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -21,12 +20,8 @@ from support import (
     write_recipe,
 )
 
-from sparkbuild import downloads
-from sparkbuild.inside import fetch, layout, patching
-from sparkbuild.inside.jobs import jobs_here
-from sparkbuild.inside.patchfile import read_patch
+from sparkbuild.inside import layout
 from sparkbuild.inside.verify import fatbin
-from sparkbuild.network import read_network
 from sparkbuild.recipe.lockfile import read_lock
 
 pytestmark = pytest.mark.full
@@ -36,13 +31,6 @@ GATE = f"{SITE}/vllm/sparkbuild_gate.py"
 KERNEL_WITHOUT_MMA = (
     "echo '__global__ void device_kernel() {}' > k.cu; nvcc -shared -Xcompiler=-fPIC k.cu"
 )
-
-
-@pytest.fixture(scope="module")
-def built(real_image, tmp_path_factory):
-    recipe = write_recipe(tmp_path_factory.mktemp("rtx"), arch="sm_120f", mods=["no-usage-stats"])
-    with real_image("-r", recipe, "--platform", NATIVE) as result:
-        yield result
 
 
 def damaged(folder, script, check, expect=6):
@@ -113,7 +101,7 @@ def test_the_shipped_mod_turns_usage_reporting_off(built):
         ("ops", "rm /usr/local/bin/ninja", "switch FlashInfer's kernels off"),
         (
             "gate",
-            f"sed -i 's/if not _self_test_passed()/if False/' {GATE}",
+            f"sed -i 's/.get(.passed.) is True/ is not None/' {GATE}",
             "open for 120 with no self-test",
         ),
         (
@@ -126,6 +114,7 @@ def test_the_shipped_mod_turns_usage_reporting_off(built):
             f"sed -i 's/if sparkbuild_gate.is_open_here()/if False/' {SITE}/vllm/_custom_ops.py",
             "calls _C::cutlass_moe_mm after a passed",
         ),
+        ("gate", f"sed -i '/environ.pop(K64/d' {GATE}", "K=64 tiles are offered with no self-test"),
         ("flashinfer", "rm /usr/local/cuda/nvvm/bin/cicc", "cicc"),
         ("flashinfer", "rm /usr/local/cuda/lib/stubs/libcuda.so", "cannot find -lcuda"),
         (
@@ -199,39 +188,3 @@ def test_locking_asks_the_real_vllm_for_its_interface(built, tmp_path):
     )
     assert cli_json("lock", "-r", write_recipe(tmp_path, packages={"six": "1.17.0"}))["written"]
     assert read_lock(tmp_path / "mine.lock").vllm == LOCK.vllm
-
-
-@pytest.mark.parametrize(
-    "source",
-    [LOCK.sources.cutlass, LOCK.wheel("flashinfer-python", "arm64")],
-    ids=["4.9.0", "4.5.0"],
-)
-def test_the_k64_fix_changes_k64_kernels_and_no_others(built, tmp_path, source):
-    wheel = tmp_path / "cutlass.whl"
-    wheel.symlink_to(downloads.cached(source.model_dump(), read_network()))
-    for tree in ("stock", "patched"):
-        fetch.unpack(wheel, LOCK.sources.cutlass.folder, tmp_path / tree)
-    assert (
-        patching.apply(
-            read_patch(ROOT / "patches/cutlass/sm120-k64.patch"), tmp_path / "patched"
-        ).verdict
-        == "applies"
-    )
-
-    def machine_code(tree):
-        compile_it = "nvcc -w -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr -cubin -arch=sm_121f"
-        script = f"{compile_it} -I/cutlass/include /tests/*.cu -o k && cuobjdump -sass k"
-        mounts = [
-            f"--volume={tmp_path / tree}:/cutlass:ro",
-            f"--volume={Path(__file__).parent}:/tests:ro",
-        ]
-        parts = re.split(
-            r"Function : \S*?((?:Dense|Grouped)\d+)\S*", in_image(built["image"], script, *mounts)
-        )
-        return {name: code.strip() for name, code in zip(parts[1::2], parts[2::2], strict=True)}
-
-    with ThreadPoolExecutor(jobs_here()) as pool:
-        stock, patched = pool.map(machine_code, ["stock", "patched"])
-    same = {name: patched[name] == code for name, code in stock.items()}
-    assert same == {"Dense128": True, "Grouped128": True, "Dense64": False, "Grouped64": False}
-    assert all("OMMA" in code for code in patched.values())

@@ -1,0 +1,284 @@
+"""A cluster on one machine, for tests and benchmarks. It needs root.
+
+Each node has its own network, mounts and processes, a real sshd and a real Docker engine. Only the
+hardware is made up: the GPU, the RoCE devices and the memory. The controller is on the management
+network, as a laptop would be, and keeps this machine's engine.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+STAND_IN = HERE / "stand-in"  # A mod that puts a scripted server in vLLM's place.
+STAND_IN_WHEELS = ("click", "h11", "uvicorn")
+RELAY_PORT = 2200
+PORTS = (
+    {"enp1s0f0np0": "rocep1s0f0", "enP2p1s0f0np0": "roceP2p1s0f0"},
+    {"enp1s0f1np1": "rocep1s0f1", "enP2p1s0f1np1": "roceP2p1s0f1"},
+)
+
+
+def run(*command: object, check: bool = True) -> str:
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True)
+    if check and done.returncode:
+        raise RuntimeError(f"{command}: {done.stdout}{done.stderr}")
+    return done.stdout.strip()
+
+
+def wait_for(condition: Callable[[], object], seconds: float = 60) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(condition)
+        time.sleep(0.05)
+
+
+class Node:
+    def __init__(self, rig: "Rig", number: int, containerd: bool) -> None:
+        self.rig, self.number, self.name = rig, number, f"spark{number}"
+        self.namespace, self.folder = f"{rig.namespace}-{number}", rig.folder / self.name
+        self.uid, self.address = 999 + number, f"10.77.0.{number}"
+        self.home = self.folder / "home"
+        self.home.mkdir(parents=True)
+        os.chown(self.home, self.uid, self.uid)
+        (self.folder / "class").mkdir()
+        files = {
+            "passwd": f"root:x:0:0::/root:/bin/sh\nsshd:x:100:65534::/run/sshd:/bin/false\n"
+            f"owner:*:{self.uid}:{self.uid}::{self.home}:/bin/sh\n",
+            "group": f"root:x:0:\nowner:x:{self.uid}:\ndocker:x:998:owner\n",
+            "daemon.json": json.dumps({"features": {"containerd-snapshotter": containerd}}),
+        }
+        for name, text in files.items():
+            (self.folder / name).write_text(text)
+        self.set_hardware()
+        run("ip", "netns", "add", self.namespace)
+        self.ip("link", "set", "lo", "up")
+        self.plug("enP7s7", "management", f"{self.address}/24")
+        self.boot()
+
+    def set_hardware(
+        self, available: float = 117, free: float = 115, driver: str = "580.95.05"
+    ) -> None:
+        sizes = {"MemTotal": 121, "MemFree": free, "MemAvailable": available}
+        text = "".join(f"{name}: {int(gib * (1 << 20)):12} kB\n" for name, gib in sizes.items())
+        # In place: it is mounted, and a watchdog may be reading it.
+        with os.fdopen(
+            os.open(self.folder / "meminfo", os.O_WRONLY | os.O_CREAT, 0o644), "w"
+        ) as file:
+            file.write(text)
+        (self.folder / "gpu").write_text(driver and f"NVIDIA GB10, {driver}, 12.1, [N/A], [N/A]\n")
+
+    def ip(self, *arguments: object) -> str:
+        return run("ip", "-n", self.namespace, *arguments)
+
+    def plug(self, interface: str, switch: str, address: str, roce: str = "") -> None:
+        self.rig.add_switch(switch)
+        end = f"{self.number}{interface}"
+        self.ip(
+            "link",
+            "add",
+            interface,
+            "mtu",
+            9000,
+            "type",
+            "veth",
+            "peer",
+            end,
+            "mtu",
+            9000,
+            "netns",
+            self.rig.namespace,
+        )
+        self.rig.ip("link", "set", end, "master", switch, "up")
+        self.ip("address", "add", address, "dev", interface)
+        self.ip("link", "set", interface, "up")
+        if roce:
+            device = self.folder / "class/infiniband" / roce
+            (device / "device/net" / interface).mkdir(parents=True)
+            (device / "ports/1").mkdir(parents=True)
+            (device / "ports/1/state").write_text("4: ACTIVE\n")
+
+    def links(self) -> list[str]:
+        return [
+            link["ifname"]
+            for link in json.loads(self.ip("-json", "link"))
+            if link["ifname"].startswith("en")
+        ]
+
+    def unplug_fast_links(self) -> None:
+        shutil.rmtree(self.folder / "class/infiniband", ignore_errors=True)
+        for interface in set(self.links()) - {"enP7s7"}:
+            self.ip("link", "delete", interface)
+
+    def set_links(self, state: str) -> None:
+        for interface in self.links():
+            self.rig.ip("link", "set", f"{self.number}{interface}", state)
+
+    def boot(self) -> None:
+        enter = ["nsenter", f"--net=/run/netns/{self.namespace}"]
+        private = ["unshare", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"]
+        with (self.folder / "log").open("a") as log:
+            command = [*enter, *private, str(HERE / "boot"), str(self.folder), self.rig.path]
+            self._machine = subprocess.Popen(
+                command, stdout=log, stderr=log, start_new_session=True
+            )
+
+    def wait_until_up(self) -> None:
+        def is_up() -> str:
+            if self._machine.poll() is not None:
+                raise RuntimeError((self.folder / "log").read_text())
+            return run(*self.rig.enter(), "ssh", self.name, "docker info -f '{{.ID}}'", check=False)
+
+        wait_for(is_up)
+
+    def _first_process(self) -> str:
+        return (
+            Path(f"/proc/{self._machine.pid}/task/{self._machine.pid}/children").read_text().strip()
+        )
+
+    def power_off(self) -> None:
+        if self._machine.poll() is None:
+            os.kill(int(self._first_process()), 9)
+            self._machine.wait()
+
+    def enter(self) -> list[str]:
+        """What to put before a command, to run it on this node as root."""
+        own = [
+            f"{name}={self.folder}/root/{name}"
+            for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME", "HF_HOME")
+        ]
+        return [
+            "nsenter",
+            "--all",
+            f"--target={self._first_process()}",
+            "env",
+            "-u",
+            "DOCKER_HOST",
+            f"PATH={self.rig.path}",
+            *own,
+        ]
+
+    def docker(self, *arguments: object) -> str:
+        return run(*self.enter(), "docker", *arguments)
+
+    def containers(self) -> list[str]:
+        return self.docker("ps", "--all", "--quiet").split()
+
+    def received(self, interface: str) -> int:
+        return int(
+            json.loads(self.ip("-json", "-stats", "link", "show", interface))[0]["stats64"]["rx"][
+                "bytes"
+            ]
+        )
+
+
+class Rig:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.namespace = folder, folder.name
+        self.nodes: list[Node] = []
+        self._switches: set[str] = set()
+        folder.chmod(0o755)
+        shutil.copytree(HERE / "bin", folder / "bin")
+        run(HERE / "unpack-sshd", folder)
+        engine = dict.fromkeys(
+            Path(str(shutil.which(name))).parent for name in ("dockerd", "docker", "runc")
+        )
+        self.path = ":".join(map(str, [folder / "bin", *engine, "/usr/sbin:/usr/bin:/sbin:/bin"]))
+        for key in ("host_key", "key"):
+            run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
+        (folder / "known_hosts").write_text(f"* {(folder / 'host_key.pub').read_text()}")
+        run("ip", "netns", "add", self.namespace)
+        self.ip("link", "set", "lo", "up")
+        self.add_switch("management")
+        self.ip("address", "add", "10.77.0.254/24", "dev", "management")
+
+    def configure_ssh(self, relay_port: int | None = None) -> None:
+        def way(node: Node) -> str:
+            return (
+                f"127.0.0.1\n  Port {relay_port + node.number - 1}" if relay_port else node.address
+            )
+
+        hosts = "".join(f"Host {node.name}\n  HostName {way(node)}\n" for node in self.nodes)
+        (self.folder / "ssh_config").write_text(
+            f"{hosts}Host *\n  User owner\n  IdentityFile {self.folder}/key\n  IdentitiesOnly yes\n"
+            f"  UserKnownHostsFile {self.folder}/known_hosts\n  ConnectTimeout 5\n"
+        )
+
+    @contextmanager
+    def delayed(self, seconds: float) -> Iterator[None]:
+        """Each way, between the controller and every node."""
+        relay = [sys.executable, str(HERE / "delay.py"), str(seconds), str(RELAY_PORT)]
+        command = [*self.enter(), *relay, *(node.address for node in self.nodes)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            try:
+                assert process.stdout and process.stdout.readline()
+                self.configure_ssh(RELAY_PORT)
+                yield
+            finally:
+                self.configure_ssh()
+                process.kill()
+
+    def ip(self, *arguments: object) -> str:
+        return run("ip", "-n", self.namespace, *arguments)
+
+    def add_switch(self, name: str) -> None:
+        if name not in self._switches:
+            self._switches.add(name)
+            self.ip("link", "add", name, "up", "type", "bridge")
+
+    def wire(self, cables: Mapping[int, Sequence[tuple[int, int]]]) -> None:
+        """For each cable or switch, by its number, the nodes on it and their ports."""
+        for node in self.nodes:
+            node.unplug_fast_links()
+        for cable, ends in cables.items():
+            for index, port in ends:
+                for twin, (interface, roce) in enumerate(PORTS[port].items()):
+                    node = self.nodes[index]
+                    node.plug(
+                        interface,
+                        f"fast{cable}-{twin}",
+                        f"10.{cable}.{twin}.{node.number}/24",
+                        roce,
+                    )
+
+    def wire_switch(self) -> None:
+        self.wire({1: [(index, index % 2) for index in range(len(self.nodes))]})
+
+    def wire_mesh(self) -> None:
+        self.wire({cable + 1: [(cable, 0), ((cable + 1) % 3, 1)] for cable in range(3)})
+
+    def enter(self) -> list[str]:
+        """What to put before a command, to run it as the controller."""
+        return ["nsenter", f"--net=/run/netns/{self.namespace}", "env", f"PATH={self.path}"]
+
+
+@contextmanager
+def cluster(size: int, containerd: Sequence[int] = ()) -> Iterator[Rig]:
+    """`containerd` lists the nodes that use that image store, counting from 0."""
+    # Not under a private temporary folder: the nodes' users must reach their homes.
+    folder = Path(tempfile.mkdtemp(prefix="sparkbuild-rig-", dir="/var/tmp"))
+    nodes: list[Node] = []
+    try:
+        rig = Rig(folder)
+        rig.nodes = nodes
+        for index in range(size):
+            nodes.append(Node(rig, index + 1, index in containerd))
+        rig.configure_ssh()
+        rig.wire_switch()
+        for node in nodes:
+            node.wait_until_up()
+        yield rig
+    finally:
+        for node in nodes:
+            node.power_off()
+        for namespace in Path("/run/netns").glob(f"{folder.name}*"):
+            run("ip", "netns", "delete", namespace.name)
+        shutil.rmtree(folder)

@@ -1,0 +1,3 @@
+#!/bin/bash
+set -eu
+install -m 755 server.py /usr/local/bin/vllm

@@ -1,0 +1,87 @@
+#!/usr/bin/env python3
+"""A scripted server in vLLM's place, for faults that a real one cannot be asked to have.
+
+SAY is logged, DELAY passes, and then it exits with EXIT or answers every question with REPLY.
+RANK limits all that to one node. Later, ~/reply replaces REPLY, and ~/crash is logged and ends it.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+parser = argparse.ArgumentParser(allow_abbrev=False)
+for flag in ("host", "port", "middleware", "master-addr", "master-port", "nnodes", "node-rank"):
+    parser.add_argument(f"--{flag}")
+flags = parser.parse_known_args()[0]
+rank = flags.node_rank or "0"
+script = dict(os.environ) if os.environ.get("RANK", rank) == rank else {}
+
+
+async def app(scope: dict[str, Any], receive: Any, send: Any) -> None:
+    changed = Path.home() / "reply"
+    reply = (
+        changed.read_text() if changed.exists() else script.get("REPLY", "In Paris, or in Spanish.")
+    )
+    routes: dict[str, object] = {
+        "/health": {},
+        "/invocations": {},
+        "/v1/models": {"data": [{"id": sys.argv[2]}]},
+        "/v1/chat/completions": {"choices": [{"message": {"content": reply}}]},
+    }
+    await send({"type": "http.response.start", "status": 200 if scope["path"] in routes else 404})
+    await send(
+        {"type": "http.response.body", "body": json.dumps(routes.get(scope["path"])).encode()}
+    )
+
+
+def crash_on_request() -> None:
+    while not (note := Path.home() / "crash").exists():
+        time.sleep(0.05)
+    print(note.read_text())
+    note.unlink()
+    os._exit(1)
+
+
+def meet() -> object:
+    """As torch's TCPStore does, the head listens on every interface."""
+    if "RAY_ADDRESS" in os.environ:
+        ray = importlib.import_module("ray")
+        ray.init()
+        worker = type("Worker", (), {"address": lambda _: os.environ["VLLM_HOST_IP"]})
+        workers = [ray.remote(num_gpus=1)(worker).remote() for _ in ray.nodes()]
+        print("Ray workers:", *sorted(ray.get([each.address.remote() for each in workers])))
+        return workers
+    if rank == "0":
+        store = socket.create_server(("", int(flags.master_port or 0)))
+        return store, [store.accept() for _ in range(int(flags.nnodes or 1) - 1)]
+    while True:
+        try:
+            return socket.create_connection((flags.master_addr, int(flags.master_port)))
+        except OSError:
+            time.sleep(0.05)
+
+
+seen = {"time": time.time(), "argv": sys.argv[1:], "uid": os.getuid(), "env": dict(os.environ)}
+seen["model"] = {file.name: file.stat().st_size for file in Path(sys.argv[2]).glob("*")}
+(Path.home() / "seen.json").write_text(json.dumps(seen))
+print(os.path.expandvars(script.get("SAY", "INFO Loading model from scratch...")))
+time.sleep(float(script.get("DELAY", 0)))
+if "EXIT" in script:
+    sys.exit(int(script["EXIT"]))
+connections = meet()
+threading.Thread(target=crash_on_request, daemon=rank == "0").start()
+if rank == "0":
+    served: Any = app
+    if flags.middleware and "NO_MIDDLEWARE" not in script:
+        module, _, name = flags.middleware.rpartition(".")
+        served = getattr(importlib.import_module(module), name)(app)
+    uvicorn.run(served, host=flags.host, port=int(flags.port), lifespan="off")

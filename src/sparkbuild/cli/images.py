@@ -1,0 +1,147 @@
+"""The commands for recipes and images."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sparkbuild import DEFAULT_RECIPE
+from sparkbuild.cli.shared import (
+    BARE_VALUES,
+    SPARK,
+    Base,
+    DryRun,
+    Json,
+    Network,
+    Platform,
+    Recipe,
+    Trust,
+    Verify,
+)
+
+app = typer.Typer()
+
+
+@app.command(epilog="Example: sparkbuild recipes")
+def recipes(json: Json = False) -> None:
+    """List the shipped recipes, and whether each one's image is built."""
+    from sparkbuild.commands.recipes import list_recipes
+
+    list_recipes(json)
+
+
+@app.command(epilog="Example: sparkbuild check -r my-model.yaml")
+def check(recipe: Recipe = DEFAULT_RECIPE, json: Json = False) -> None:
+    """Find a recipe's mistakes, offline."""
+    from sparkbuild.commands.recipes import check
+
+    check(recipe, json)
+
+
+@app.command(epilog="Example: sparkbuild lock -r my-stack.yaml")
+def lock(
+    recipe: Recipe = DEFAULT_RECIPE,
+    upgrade: Annotated[
+        bool, typer.Option("--upgrade", help="Take the newest of everything that is not pinned.")
+    ] = False,
+    network: Network = None,
+    trust: Trust = False,
+    json: Json = False,
+) -> None:
+    """Resolve a recipe's pins, and record every input by hash."""
+    from sparkbuild.commands.lock import lock
+
+    lock(recipe, upgrade, network, trust, json)
+
+
+@app.command(epilog="Example: sparkbuild patches -r qwen35-122b")
+def patches(
+    recipe: Recipe = DEFAULT_RECIPE, platform: Platform = SPARK, json: Json = False
+) -> None:
+    """Say of each patch: applies, already upstream, or conflicts."""
+    from sparkbuild.commands.patches import patches
+
+    patches(recipe, platform, json)
+
+
+@app.command(epilog="Example: sparkbuild render -r qwen35-122b --context build-context")
+def render(
+    recipe: Recipe = DEFAULT_RECIPE,
+    platform: Platform = SPARK,
+    base: Base = None,
+    context: Annotated[
+        Path | None, typer.Option(help="Also write the whole build context to this new folder.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Print the Dockerfile."""
+    from sparkbuild.commands.render import render
+
+    render(recipe, platform, base, context, json)
+
+
+@app.command(epilog="Example: sparkbuild build --recipe qwen35-122b")
+def build(
+    recipe: Recipe = DEFAULT_RECIPE,
+    platform: Platform = SPARK,
+    base: Base = None,
+    tag: Annotated[
+        list[str] | None,
+        typer.Option("--tag", "-t", help="One more name for the image; may be repeated."),
+    ] = None,
+    network: Network = None,
+    verify: Verify = True,
+    copy_to: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--copy-to", "-c", help="Also send it to these nodes; alone, to the last cluster."
+        ),
+    ] = None,
+    trust: Trust = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Build, verify and tag a recipe's image."""
+    from sparkbuild.commands.build import build
+
+    hosts = None if copy_to == [BARE_VALUES["--copy-to"]] else copy_to or []
+    build(recipe, platform, base, tag or [], network, verify, hosts, trust, dry_run, json)
+
+
+@app.command(epilog="Example: sparkbuild verify -r qwen35-122b --only gate")
+def verify(
+    recipe: Recipe = DEFAULT_RECIPE,
+    platform: Platform = SPARK,
+    base: Base = None,
+    image: Annotated[
+        str | None, typer.Option(help="Hold this image to the recipe, instead of the recipe's own.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Run only this check; may be repeated.")
+    ] = None,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Also run our kernels on this machine's GPU.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Prove what an image holds. Only --gpu needs a GPU."""
+    from sparkbuild.commands.verify import verify
+
+    verify(recipe, platform, base, image, only or [], gpu, json)
+
+
+@app.command(epilog="Example: sparkbuild prune --cache")
+def prune(
+    cache: Annotated[
+        bool,
+        typer.Option(
+            "--cache", help="Also remove our build cache, downloads and unused kernel caches."
+        ),
+    ] = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Remove our old images. Each recipe's last good one stays, and so does any in use."""
+    from sparkbuild.commands.prune import prune
+
+    prune(cache, dry_run, json)

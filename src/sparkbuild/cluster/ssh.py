@@ -1,0 +1,80 @@
+"""The one module that writes ssh commands. The user's own ssh and its configuration do the rest."""
+
+import getpass
+import os
+import re
+import shlex
+from collections.abc import Sequence
+
+from sparkbuild import process
+from sparkbuild.errors import UsageError
+
+HERE = "localhost"
+MOST_NODES = 64
+PATIENCE_VARIABLE = "SPARKBUILD_NODE_TIMEOUT"
+
+
+def patience() -> int:
+    """Seconds of silence after which either side takes the other for lost."""
+    text = os.environ.get(PATIENCE_VARIABLE, "60")
+    if not text.isdecimal() or int(text) < 3:
+        raise UsageError(f"{PATIENCE_VARIABLE} cannot be {text}", "Give 3 or more seconds.")
+    return int(text)
+
+
+def parse_hosts(lists: Sequence[str]) -> list[str]:
+    hosts = [host for text in lists for host in re.split(r"[\s,]+", text) if host]
+    for host in hosts:
+        if not re.fullmatch(r"(\w[\w.@-]*@)?(\w[\w.-]*|[0-9a-f]*:[0-9a-f]*:[\w:.%]*)", host, re.A):
+            remedy = "Write [user@]name or an address. A port belongs in ~/.ssh/config."
+            raise UsageError(f"{host!r} is not a node's name", remedy)
+        if hosts.count(host) > 1:
+            raise UsageError(f"the node {host} is named twice", "Name each node once.")
+        if len(hosts) > MOST_NODES:
+            raise UsageError(f"over {MOST_NODES} nodes are named", "Name fewer.")
+    if lists and not hosts:
+        raise UsageError("the list of nodes is empty", "Write it as a,b.")
+    return hosts
+
+
+def is_this_machine(host: str) -> bool:
+    """Whether ssh would only lead back here, as this same user."""
+    from sparkbuild.node.facts import is_own_address
+
+    if host == HERE:
+        return True
+    lines = process.capture(["ssh", "-G", "-T", "--", host])[1].splitlines()
+    config = dict(line.partition(" ")[::2] for line in lines)
+    direct = config.get("port") == "22" and not {"proxyjump", "proxycommand"} & set(config)
+    return direct and config["user"] == getpass.getuser() and is_own_address(config["hostname"])
+
+
+def _ssh(*options: str) -> list[str]:
+    settings = {
+        "BatchMode": "yes",  # Prompts from several nodes at once could not be answered.
+        "ClearAllForwardings": "yes",
+        "RemoteCommand": "none",
+        "ConnectTimeout": min(patience(), 15),
+        "ServerAliveInterval": patience() // 3,
+        "ServerAliveCountMax": 3,
+    }
+    return ["ssh", "-T", *(f"-o{name}={value}" for name, value in settings.items()), *options]
+
+
+def command(host: str, argv: Sequence[str]) -> list[str]:
+    return _ssh("--", host, shlex.join(argv))
+
+
+def tunnel(host: str, port: int) -> list[str]:
+    """A command whose stdin leads to a port on the host's loopback, on a connection of its own."""
+    return _ssh("-oControlPath=none", "-W", f"127.0.0.1:{port}", "--", host)
+
+
+def remedy(host: str, errors: str) -> str:
+    if "Host key verification failed" in errors:
+        return f"Run 'ssh {host}' once, and check its host key."
+    if "Permission denied" in errors:
+        return f"Give it your key with 'ssh-copy-id {host}'."
+    if "python3" in errors:
+        return "Install Python 3.11 or newer there."
+    return f"Check that 'ssh {host}' works, then try again."

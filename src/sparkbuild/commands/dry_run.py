@@ -1,0 +1,98 @@
+"""`launch --dry-run`, which touches no engine, node or network."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from sparkbuild import terminal
+from sparkbuild.cluster import ssh, topology
+from sparkbuild.commands.memory import memory_json
+from sparkbuild.node import folders
+from sparkbuild.recipe import consent
+from sparkbuild.serving import assets, memory
+from sparkbuild.serving.container import Site, plan_run
+from sparkbuild.serving.deployment import Deployment, decide
+from sparkbuild.serving.options import Options
+
+
+def _site(deployment: Deployment, host: str, rank: int) -> Site:
+    link = topology.LOOPBACK
+    if deployment.size > 1:
+        options = deployment.options
+        link = topology.Link(
+            options.eth_if or "<interface>",
+            f"<address-{rank}>",
+            (options.ib_if or "<roce-devices>",),
+        )
+    if host == ssh.HERE:
+        return Site(host, True, folders.account(), link)
+    account: folders.Account = {
+        "user": "<uid>:<gid>",
+        "home": "<home>",
+        "cache": "<cache>",
+        "state": "<state>",
+        "hub": "<hub-cache>",
+    }
+    return Site(host, False, account, link)
+
+
+def _wrapped(argv: Sequence[str]) -> str:
+    """To be pasted into a shell, with an option on each line."""
+    lines: list[list[str]] = []
+    for word in argv:
+        if not lines or word.startswith("-"):
+            lines.append([])
+        lines[-1].append(word)
+    return " \\\n  ".join(map(shlex.join, lines))
+
+
+def show_launch(options: Options, trusted: bool, as_json: bool) -> None:
+    blockers: list[str] = []
+    deployment = decide(options, blockers)
+    hosts = deployment.hosts or [f"<node-{rank}>" for rank in range(deployment.size)]
+    asked = (
+        []
+        if trusted
+        else [request.what for request in consent.requests(deployment.recipe, serving=True)]
+    )
+    blockers += [f"it would ask your consent to {what}; --trust gives it" for what in asked]
+    if not deployment.hosts:
+        blockers.append(f"it needs {deployment.size} nodes; name them with --nodes")
+    blockers += [
+        f"{a.source} does not exist"
+        for a in deployment.assets
+        if a.is_local and not Path(a.source).exists()
+    ]
+    known = assets.known_models(deployment.assets)
+    models, plan, ways = [*filter(None, known)], None, []
+    if known[0]:
+        plan = memory.plan_memory(models, deployment.settings, memory.SPARK)
+        deployment = deployment.sized_for(models, memory.SPARK)
+        ways = memory.suggest(models, deployment.settings, memory.SPARK)
+        blockers += [
+            f"on a Spark, {o.cause}" for o in plan.obstacles if o.check not in options.ignore
+        ]
+    sites = [_site(deployment, host, rank) for rank, host in enumerate(hosts)]
+    has_token = bool(assets.hub_token(deployment.secrets))
+    runs = [plan_run(deployment, sites, rank, has_token, "<launch>") for rank in range(len(sites))]
+    if as_json:
+        terminal.result_json(
+            {
+                "name": deployment.name,
+                "recipe": deployment.recipe.name,
+                "image": deployment.image,
+                "url": deployment.url,
+                "models": [asset.source for asset in deployment.assets],
+                "nodes": [
+                    {"host": host, "argv": run.argv} for host, run in zip(hosts, runs, strict=True)
+                ],
+                "memory": plan and memory_json(plan, ways),
+                "consent": asked,
+                "blockers": blockers,
+            }
+        )
+        return
+    for host, run in zip(hosts, runs, strict=True):
+        terminal.result(f"# On {host}\n{_wrapped(run.argv)}")
+    for blocker in blockers:
+        terminal.result(f"# Blocked: {blocker.encode('unicode_escape').decode()}")

@@ -1,0 +1,36 @@
+"""Repeating an image's self-test on this machine's GPU."""
+
+import json
+import re
+from typing import Any
+
+from sparkbuild import paths, process, terminal
+from sparkbuild.errors import PrerequisiteError
+from sparkbuild.image.plan import kernel_cache_name
+from sparkbuild.image.reports import Check
+from sparkbuild.node import folders
+
+
+def run_on_gpu(image: str) -> Check:
+    """In the cache that `launch` gives this image, so that the new verdict is the one in force."""
+    home = paths.cache() / "kernels" / kernel_cache_name(image)
+    home.mkdir(parents=True, exist_ok=True)
+    terminal.notice("Running the kernels on the GPU.")
+    options = ["--gpus", "all", "--network=none", f"--user={folders.account()['user']}"]
+    options += [f"--volume={home}:/home/sparkbuild", "--entrypoint=python3"]
+    _, output = process.capture(
+        ["docker", "run", "--rm", *options, image, "-m", "vllm.sparkbuild_gate"]
+    )
+    printed = re.findall(r'(?m)^\{"(?:passed|unfinished)".*', output)
+    verdict: Any = json.loads(printed[-1]) if printed else {"unfinished": output[-500:]}
+    if "passed" not in verdict:
+        message = f"the self-test could not run: {verdict['unfinished']}"
+        raise PrerequisiteError(message, "'sparkbuild doctor' checks the GPU and its runtime.")
+    kernels = verdict["kernels"]
+    failures = [f"{name}, {failure}" for name in kernels for failure in kernels[name]["failures"]]
+    worst = max((result["error"] for result in kernels.values()), default=0)
+    summary = "; ".join(failures[:3]) or (
+        f"{len(kernels)} configurations are right in {verdict['cases']} cases on the "
+        f"{verdict['gpu']}, within a relative error of {worst:.4f}"
+    )
+    return Check(name="gpu", passed=verdict["passed"], summary=summary, facts=verdict)

@@ -1,0 +1,48 @@
+"""Where things are on this node. Only a node knows its own home."""
+
+import os
+from pathlib import Path
+from typing import TypedDict
+
+
+class Account(TypedDict):
+    user: str  # uid:gid
+    home: str
+    cache: str
+    state: str
+    hub: str
+
+
+def _setting(name: str, default: Path) -> Path:
+    return Path(os.path.expandvars(os.environ.get(name) or default)).expanduser().absolute()
+
+
+def cache() -> Path:
+    return _setting("XDG_CACHE_HOME", Path.home() / ".cache") / "sparkbuild"
+
+
+def state() -> Path:
+    return _setting("XDG_STATE_HOME", Path.home() / ".local/state") / "sparkbuild"
+
+
+def _hub_home() -> Path:
+    return _setting("HF_HOME", cache().with_name("huggingface"))
+
+
+def hub() -> Path:
+    """The Hugging Face cache, by the rules of huggingface_hub."""
+    return _setting("HF_HUB_CACHE", _setting("HUGGINGFACE_HUB_CACHE", _hub_home() / "hub"))
+
+
+def hub_token_file() -> Path:
+    return _setting("HF_TOKEN_PATH", _hub_home() / "token")
+
+
+def account() -> Account:
+    return {
+        "user": f"{os.getuid()}:{os.getgid()}",
+        "home": str(Path.home()),
+        "cache": str(cache()),
+        "state": str(state()),
+        "hub": str(hub()),
+    }

@@ -1,0 +1,1 @@
+"""Mounted at /sparkbuild in a server's container, so that it works with any image."""

@@ -1,0 +1,107 @@
+"""A server container's first process: it runs the server, and kills it before the host runs out.
+
+On unified memory, overcommitting resets the machine instead of raising an error. The watchdog is
+here, and not in the CLI, so that it also guards a detached server and one started by a reboot.
+"""
+
+import argparse
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+HERE = Path(__file__).parent
+STARTED = "sparkbuild: starting the server"
+ENDED = "sparkbuild: the server has ended: "
+ENDED_FILE = Path("/dev/shm/sparkbuild-ended")  # Gone when the container starts again.
+STOPPED = "it was stopped"
+STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+POLL_SECONDS = 0.05
+GRACE_SECONDS = 8  # Less than the 10 that `docker stop` gives us.
+MCL_CURRENT = 1
+
+
+def available_gib() -> float:
+    text = Path("/proc/meminfo").read_text()
+    return int(text.partition("MemAvailable:")[2].split()[0]) / (1 << 20)
+
+
+def wait_for_address(address: str) -> None:
+    """After a reboot, the engine may be up before the cluster's link is."""
+    for _ in range(600):
+        with suppress(OSError):
+            socket.create_server((address, 0)).close()
+            return
+        time.sleep(0.5)
+
+
+def environment() -> dict[str, str]:
+    library = Path("/tmp/sparkbuild-confine.so")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, HERE / "confine.c"], check=True)
+    added = {"LD_PRELOAD": str(library), "PYTHONPATH": str(HERE)}
+    joined = {name: ":".join(filter(None, [os.getenv(name), ours])) for name, ours in added.items()}
+    return {**os.environ, **joined}
+
+
+def watch(server: int, floor_gib: float) -> tuple[int, str]:
+    """Until the server ends or memory runs low. Return our exit status, and why."""
+    deadline = float("inf")
+    while time.monotonic() < deadline:
+        if (left := available_gib()) < floor_gib:
+            return 137, f"the watchdog stopped it, with {left:.1f} GiB of the host's memory left"
+        # The first process also inherits every orphan.
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == server:
+                status = os.waitstatus_to_exitcode(ended[1])
+                if deadline != float("inf"):
+                    return 0, STOPPED
+                if status < 0:
+                    return 128 - status, f"signal {-status} killed it"
+                return status, f"it exited with status {status}"
+        if signal.sigtimedwait(STOP_SIGNALS, POLL_SECONDS):
+            os.kill(server, signal.SIGTERM)
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+    return 0, STOPPED
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--floor-gib", type=float, required=True)
+    parser.add_argument("--hold", action="store_true", help="outlive the server, against a loop")
+    parser.add_argument("command", nargs="+")
+    options = parser.parse_args()
+    if os.getpid() != 1:
+        parser.error("this kills every other process, so it runs only as a container's first")
+    os.dup2(1, 2)  # Two streams could reach the log out of order.
+    print(STARTED, flush=True)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        wait_for_address(os.environ["SPARKBUILD_BIND_ADDRESS"])
+        defaults = (
+            signal.SIGPIPE,
+            signal.SIGXFSZ,
+        )  # Python ignores them, and children inherit that.
+        server = os.posix_spawnp(
+            options.command[0], options.command, environment(), setsigmask=(), setsigdef=defaults
+        )
+        ctypes.CDLL(None).mlockall(MCL_CURRENT)  # A watchdog that was paged out would come late.
+        status, reason = watch(server, options.floor_gib)
+    except (OSError, subprocess.CalledProcessError) as error:
+        status, reason = 127, f"it could not be started: {error}"
+    with suppress(ProcessLookupError):
+        os.kill(-1, signal.SIGKILL)
+    print(f"\n{ENDED}{reason}", flush=True)
+    if options.hold and reason != STOPPED:
+        # Exiting would make the engine start a broken or oversized server again and again.
+        ENDED_FILE.touch()
+        signal.sigwait(STOP_SIGNALS)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,126 @@
+"""Bulk data between nodes. The receiver listens once, and the sender proves itself by a token."""
+
+import hmac
+import io
+import secrets
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, TypedDict
+
+from sparkbuild.node import NodeError, agent, docker, layers, models
+
+TOKEN_LENGTH = 32
+CONNECT_SECONDS = 5
+
+_listeners: dict[int, tuple[socket.socket, str]] = {}
+
+
+class Route(TypedDict):
+    host: str  # The receiver, for messages.
+    address: str
+    port: int
+    token: str
+    tunnel: list[str]  # A command whose stdin leads there, if no direct link does.
+
+
+def listen(address: str) -> tuple[int, str]:
+    server = socket.create_server((address, 0))
+    port, token = server.getsockname()[1], secrets.token_hex(TOKEN_LENGTH // 2)
+    _listeners[port] = server, token
+    return port, token
+
+
+def reaches(address: str, port: int) -> bool:
+    with suppress(OSError), socket.create_connection((address, port), CONNECT_SECONDS):
+        return True
+    return False
+
+
+@contextmanager
+def _accepted(port: int) -> Iterator[IO[bytes]]:
+    server, token = _listeners.pop(port)
+    with server:
+        while True:
+            connection = server.accept()[0]
+            connection.settimeout(CONNECT_SECONDS)
+            shown = b""
+            with suppress(OSError):
+                while len(shown) < TOKEN_LENGTH and (
+                    more := connection.recv(TOKEN_LENGTH - len(shown))
+                ):
+                    shown += more
+            if hmac.compare_digest(shown, token.encode()):
+                break
+            connection.close()
+    connection.settimeout(None)
+    with connection, connection.makefile("rb") as stream:
+        yield stream
+
+
+@contextmanager
+def _opened(route: Route) -> Iterator[io.BufferedIOBase | IO[bytes]]:
+    if not route["tunnel"]:
+        connection = socket.create_connection((route["address"], route["port"]))
+        with connection, connection.makefile("wb") as stream:
+            yield stream
+        return
+    with docker.running(route["tunnel"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as ssh:
+        assert ssh.stdin
+        yield ssh.stdin
+        ssh.stdin.close()
+        if ssh.wait():
+            raise _broken(route)
+
+
+def _broken(route: Route) -> NodeError:
+    forwarding = ", and that its sshd has AllowTcpForwarding" if route["tunnel"] else ""
+    remedy = f"Check its link and its disk{forwarding}; then try again."
+    return NodeError(f"the copy to {route['host']} broke off", remedy)
+
+
+@contextmanager
+def _sending(route: Route) -> Iterator[Callable[[bytes], None]]:
+    unreported, reported_at = 0, 0.0
+
+    def report() -> None:
+        nonlocal unreported, reported_at
+        agent.report([route["host"], unreported])
+        unreported, reported_at = 0, time.monotonic()
+
+    def send(chunk: bytes) -> None:
+        nonlocal unreported
+        try:
+            unreported += stream.write(chunk)
+            stream.flush()
+        except OSError:
+            raise _broken(route) from None
+        if time.monotonic() - reported_at > 0.2:
+            report()
+
+    with _opened(route) as stream:
+        send(route["token"].encode())
+        yield send
+    report()
+
+
+def send_files(route: Route, files: dict[str, models.File]) -> None:
+    with _sending(route) as send:
+        models.write(files, send)
+
+
+def receive_files(port: int, wanted: models.Wanted, files: dict[str, models.File]) -> None:
+    with _accepted(port) as stream:
+        models.read(stream, wanted, files)
+
+
+def send_image(name: str, routes: list[tuple[int, Route]]) -> None:
+    with ExitStack() as stack:
+        layers.write(name, [(has, stack.enter_context(_sending(route))) for has, route in routes])
+
+
+def receive_image(port: int) -> None:
+    with _accepted(port) as stream:
+        layers.read(stream)

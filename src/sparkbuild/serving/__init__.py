@@ -1,0 +1,1 @@
+"""From a recipe to a server that is known to answer correctly."""

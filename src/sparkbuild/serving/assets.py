@@ -1,0 +1,140 @@
+"""The models and files that a server reads: which they are, and where each node keeps them."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sparkbuild.errors import PrerequisiteError, UsageError
+from sparkbuild.node import folders, models
+from sparkbuild.serving.arguments import Settings, as_map
+from sparkbuild.serving.shape import Model, shipped_model
+
+WEIGHTS, TOKENIZER = ("weights",), ("tokenizer",)
+FILE_FLAGS = r"^(chat-template|lora-modules|ssl-(keyfile|certfile|ca-certs)|.*-parser-plugin)$"
+REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
+
+
+@dataclass(frozen=True)
+class Asset:
+    source: str  # A Hugging Face repository, or an absolute path on this machine.
+    needs: tuple[str, ...]  # What a complete copy has.
+    revision: str = "main"
+
+    @property
+    def is_local(self) -> bool:
+        return self.source.startswith("/")
+
+    @property
+    def copy_name(self) -> str:
+        """Its folder on other nodes. Its own path would give away this machine's home."""
+        name = re.sub(r"[^\w.-]+", "-", Path(self.source).name, flags=re.ASCII)
+        return f"{name}-{hashlib.sha256(os.fsencode(self.source)).hexdigest()[:8]}"
+
+    @property
+    def is_file(self) -> bool:
+        return self.is_local and Path(self.source).is_file()
+
+    @property
+    def argument(self) -> str:
+        """Its name in the container."""
+        if not self.is_local:
+            return self.source
+        return f"/models/{self.copy_name}" + (f"/{Path(self.source).name}" if self.is_file else "")
+
+    def wanted(self, on_this_machine: bool, hashed: bool) -> models.Wanted:
+        path = self.source if on_this_machine else self.copy_name
+        return {
+            "repository": "" if self.is_local else self.source,
+            "revision": self.revision,
+            "path": path if self.is_local else "",
+            "needs": [*self.needs],
+            "hashed": hashed,
+        }
+
+
+def _revision(value: object) -> str:
+    if not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", text := str(value or "main")):
+        raise UsageError(f"{text!r} is not a revision", "Name a branch, a tag or a whole commit.")
+    return text
+
+
+def collect(
+    model: str, settings: Settings, folder_of: Callable[[str], Path]
+) -> tuple[list[Asset], Settings]:
+    """The model first. The settings come back with the paths that the container will have."""
+    no_tokenizer = "tokenizer" in settings or settings.get("skip-tokenizer-init")
+    needs = WEIGHTS if no_tokenizer else WEIGHTS + TOKENIZER
+    assets = [Asset(model, needs, _revision(settings.get("revision")))]
+
+    def adopted(key: str, value: object, needs: tuple[str, ...], revision: object = None) -> object:
+        if key == "lora-modules" and isinstance(value, list):
+            return [adopted(key, each, needs) for each in value]
+        if not isinstance(value, str):
+            return value
+        if key == "lora-modules" and (named := re.fullmatch(r"([^={]+=)(.+)", value)):
+            return f"{named[1]}{adopted(key, named[2], needs)}"
+        path = folder_of(key) / re.sub("^~(?=/)", lambda _: str(Path.home()), value)
+        # Any other path may be the image's own, as of a template that a mod installed.
+        spelled_out = re.match(r"(\.\.?|~)/", value)
+        takes_file = needs or re.search(FILE_FLAGS, key)
+        exists = value and os.path.exists(path)  # noqa: PTH110 - any text is safe with this one
+        if exists and (spelled_out or (takes_file and (not needs or value[0] == "/"))):
+            asset = Asset(str(path.resolve()), needs)
+        elif spelled_out and takes_file:
+            remedy = "Check the path. A file in the image needs its absolute path, or a bare name."
+            raise UsageError(f"there is no {path} for --{key}", remedy)
+        elif needs and re.fullmatch(REPOSITORY, value) and value != model:
+            asset = Asset(value, needs, _revision(revision))
+        else:
+            return value
+        if asset.source not in (known.source for known in assets):
+            assets.append(asset)
+        return asset.argument
+
+    rewritten = {}
+    for key, value in settings.items():
+        if key == "speculative-config" and "model" in (config := as_map(value)):
+            draft = adopted(key, config["model"], WEIGHTS, config.get("revision"))
+            rewritten[key] = value if draft == config["model"] else {**config, "model": draft}
+        elif key == "tokenizer":
+            rewritten[key] = adopted(key, value, TOKENIZER, settings.get("tokenizer-revision"))
+        else:
+            rewritten[key] = adopted(key, value, WEIGHTS if key == "spec-model" else ())
+    return assets, rewritten
+
+
+def _token_in(file: Path) -> str:
+    token = file.read_text("utf-8-sig", "replace").strip()
+    if not re.fullmatch("[!-~]*", token):
+        raise UsageError(f"{file} does not hold a plain token", "Run 'hf auth login' again.")
+    return token
+
+
+def hub_token(secrets: Mapping[str, str]) -> str | None:
+    """By huggingface_hub's rules, without the time that importing it takes."""
+    names = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+    given = (source.get(name, "").strip() for source in (secrets, os.environ) for name in names)
+    file = folders.hub_token_file()
+    return next(filter(None, given), None) or (_token_in(file) if file.is_file() else None) or None
+
+
+def model_of(copy: models.Copy) -> Model:
+    return Model.read(copy["config"], copy["weight_bytes"], "its files")
+
+
+def known_models(assets: Sequence[Asset]) -> list[Model | None]:
+    """The model and its drafts, as far as this machine knows them without a network."""
+    found = []
+    for asset in assets:
+        if "weights" in asset.needs:
+            copy = models.describe(asset.wanted(on_this_machine=True, hashed=False))
+            found.append(model_of(copy) if copy["complete"] else shipped_model(asset.source))
+    return found
+
+
+def incomplete(asset: Asset) -> PrerequisiteError:
+    remedy = "It needs config.json, every file of its weights, and its tokenizer."
+    return PrerequisiteError(f"{asset.source} does not hold a whole model", remedy)

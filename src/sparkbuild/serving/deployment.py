@@ -1,0 +1,297 @@
+"""Deciding what to serve, from a recipe and the command line. Nothing here needs a node."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sparkbuild import DEFAULT_RECIPE, terminal
+from sparkbuild.cluster import remembered, ssh
+from sparkbuild.errors import Problem, UsageError, did_you_mean
+from sparkbuild.image import last_built
+from sparkbuild.image.plan import DEFAULT_PLATFORM, Plan, checked_reference, derive, make_plan
+from sparkbuild.recipe.loader import Recipe, load_recipe
+from sparkbuild.recipe.lockfile import Interface
+from sparkbuild.recipe.model import MOUNT, Serve
+from sparkbuild.recipe.mods import Mod, load_mod
+from sparkbuild.recipe.serving import (
+    NEEDS_THE_HUB,
+    PARALLEL_SIZES,
+    is_secret,
+    nodes_needed,
+    variable_refusal,
+)
+from sparkbuild.serving import arguments, assets, memory
+from sparkbuild.serving.arguments import Settings
+from sparkbuild.serving.options import CAN_BE_IGNORED, Options
+from sparkbuild.serving.shape import Model
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_UTILIZATION = 0.8  # vLLM's own default can be all of the memory, the host's included.
+SECRET_FLAGS = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    name: str
+    recipe: Recipe
+    options: Options
+    hosts: list[str]  # The head first. Empty if a cluster is needed and none is known.
+    size: int
+    platform: str
+    base: str | None
+    builds: list[Plan]  # Each on top of the one before.
+    foreign_image: str | None
+    assets: list[assets.Asset]  # The model first.
+    settings: Settings  # vLLM's, without those that differ between nodes.
+    env: dict[str, str]
+    secrets: dict[str, str]
+    mounts: list[str]
+    address: str
+    port: int
+    master_port: int
+    ray: bool
+
+    @property
+    def image(self) -> str:
+        return self.builds[-1].image if self.builds else str(self.foreign_image)
+
+    @property
+    def interface(self) -> Interface:
+        return self.recipe.locked[1].vllm
+
+    @property
+    def exposed(self) -> bool:
+        return not ipaddress.ip_address(self.address).is_loopback
+
+    @property
+    def has_key(self) -> bool:
+        return self.exposed or "VLLM_API_KEY" in self.secrets
+
+    @property
+    def online(self) -> bool:
+        """Whether the server itself may use the hub, and so the user's token."""
+        setting = self.env.get("HF_HUB_OFFLINE") or os.environ.get("HF_HUB_OFFLINE", "")
+        if setting.upper() in ("1", "ON", "YES", "TRUE"):
+            return False
+        return "HF_HUB_OFFLINE" in self.env or any(map(self.settings.get, NEEDS_THE_HUB))
+
+    @property
+    def url(self) -> str:
+        scheme = "https" if "ssl-certfile" in self.settings else "http"
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        return f"{scheme}://{host}:{self.port}"
+
+    def sized_for(self, models: Sequence[Model], machine: memory.Machine) -> "Deployment":
+        share = memory.utilization(models, self.settings, machine)
+        same = share == float(self.settings["gpu-memory-utilization"])
+        return (
+            self
+            if same
+            else replace(self, settings=self.settings | {"gpu-memory-utilization": share})
+        )
+
+    def ports(self, rank: int) -> list[int]:
+        return [] if rank else [self.port, *([self.master_port] if self.size > 1 else [])]
+
+
+def _chosen_recipe(options: Options, blockers: list[str] | None) -> tuple[Recipe, str, str | None]:
+    name, platform, base = options.recipe, options.platform, options.base
+    if name is None and (built := last_built.recall()):
+        name, platform, base = built["recipe"], platform or built["platform"], base or built["base"]
+        terminal.notice(f"Using {name}, the recipe that was built last.")
+    elif name is None:
+        name = DEFAULT_RECIPE
+        terminal.notice(f"Using {name}, the default recipe.")
+    bad_mods: list[Problem] = []
+    recipe = load_recipe(name, check_serving=True, bad_mods=None if blockers is None else bad_mods)
+    if blockers is not None:
+        blockers += [problem.message for problem in bad_mods]
+    if not recipe.settings.model:
+        remedy = "Name a recipe that has one; 'sparkbuild recipes' lists ours."
+        raise UsageError(f"{recipe.name} names no model", remedy)
+    return recipe, platform or DEFAULT_PLATFORM, base
+
+
+def _place(options: Options, settings: Settings, typed: Settings) -> tuple[list[str], int]:
+    """The hosts and how many are needed. This settles the parallel sizes in `settings`."""
+    named = ssh.parse_hosts(options.nodes)
+    if options.solo and named:
+        raise UsageError("--solo and --nodes contradict each other", "Give one of them.")
+    sizes = [flag for flag in PARALLEL_SIZES if flag in settings]
+    for flag in sizes if options.solo else ():
+        if int(settings[flag]) > 1 and flag in typed:
+            raise UsageError(f"{flag} {settings[flag]} needs that many nodes", "Use --nodes.")
+        if int(settings[flag]) > 1:
+            terminal.notice(f"--solo: using {flag} 1, not the recipe's {settings[flag]}.")
+            settings[flag] = 1
+    if len(named) > 1 and not sizes:
+        terminal.notice(f"Using tensor-parallel-size {len(named)}, one for each node.")
+        settings["tensor-parallel-size"] = len(named)
+    size = nodes_needed(Serve(args=settings))
+    if size > ssh.MOST_NODES:
+        raise UsageError(
+            f"this needs {size} nodes, and the limit is {ssh.MOST_NODES}", "Lower --tp."
+        )
+    if size == 1 and not named:
+        return [ssh.HERE], 1
+    hosts = named or remembered.cluster()
+    if len(hosts) < size and named:
+        remedy = f"Name {size} nodes, or pass --tp {len(hosts)}."
+        raise UsageError(f"this needs {size} nodes, and --nodes names {len(hosts)}", remedy)
+    if len(hosts) < size:
+        return [], size
+    if len(hosts) > size or not named:
+        terminal.notice(f"Using the node{'s' * (size > 1)} {', '.join(hosts[:size])}.")
+    return hosts[:size], size
+
+
+def _address(settings: Settings, typed: Settings) -> str:
+    text = str(settings.pop("host", LOOPBACK))
+    try:
+        address = ipaddress.ip_address(LOOPBACK if text == "localhost" else text.strip("[]"))
+    except ValueError:
+        remedy = "Write 0.0.0.0 for every interface, or one of the head's addresses."
+        raise UsageError(f"the host {text!r} is not an IP address", remedy) from None
+    if "host" in typed or address.is_loopback:
+        return str(address)
+    terminal.notice(f"Refusing the recipe's host {text}: only --host can expose a server.")
+    return LOOPBACK
+
+
+def _variables(recipe: Recipe, options: Options, settings: Settings) -> dict[str, str]:
+    variables = dict(recipe.settings.serve.env)
+    for flag, name in SECRET_FLAGS.items():
+        value = settings.pop(flag, None)
+        if value and value is not True:
+            variables[name] = str(value[0] if isinstance(value, list) else value)
+    if key := os.environ.get("VLLM_API_KEY"):
+        variables["VLLM_API_KEY"] = key
+    if options.nccl_debug:
+        variables["NCCL_DEBUG"] = options.nccl_debug
+    for assignment in options.env:
+        name, equals, text = assignment.partition("=")
+        if not re.fullmatch(r"(?!\d)\w+", name, re.ASCII):
+            raise UsageError("-e needs a variable's name first", "Write -e NAME=value, or -e NAME.")
+        if not equals and name not in os.environ:
+            raise UsageError(f"-e {name}: it is not set here", f"Export it, or write {name}=value.")
+        variables[name] = text if equals else os.environ[name]
+        if refusal := variable_refusal(name, variables[name]):
+            raise UsageError(*refusal)
+        if name.startswith("VLLM_") and name not in recipe.locked[1].vllm.variables:
+            terminal.notice(f"The locked vLLM does not read {name}.")
+    key = variables.get("VLLM_API_KEY", "")
+    if not key:
+        variables.pop("VLLM_API_KEY", None)
+    elif not re.fullmatch(r"[!-~]+", key):
+        raise UsageError("the API key has spaces or characters outside ASCII", "Choose another.")
+    return variables
+
+
+def _mount(text: str, folder: Path) -> str:
+    """A source under this home becomes ~/..., which each node expands for itself."""
+    if not re.fullmatch(MOUNT, text):
+        raise UsageError(f"-v {text} is not a mount", "Write SOURCE:/TARGET, and :ro if you like.")
+    source, _, rest = text.partition(":")
+    if source[0] == "~" or re.fullmatch(r"\w[\w.-]*", source):  # The latter is a volume's name.
+        return text
+    path = Path(os.path.normpath(folder.absolute() / source))
+    home = Path.home()
+    at_home = path.is_relative_to(home) and home != Path("/")
+    return f"{Path('~', path.relative_to(home)) if at_home else path}:{rest}"
+
+
+def _added_mods(recipe: Recipe, options: Options, blockers: list[str] | None) -> list[Mod]:
+    # The image that a recipe names has not had its mods yet. One given with -t is taken as it is.
+    mods = [*recipe.mods] if recipe.settings.serve.image and not options.image else []
+    if options.image:
+        terminal.notice(f"Using {options.image} as it is, in place of the recipe's build section.")
+    for name in options.mods:
+        try:
+            mods.append(load_mod(name, Path(), mods))
+        except UsageError as error:
+            if blockers is None:
+                raise
+            blockers.append(str(error))
+    return mods
+
+
+def _builds(plan: Plan, foreign: str | None, mods: list[Mod], ray: bool) -> list[Plan]:
+    lacks_ray = ray and not foreign and "ray" not in plan.build.packages
+    builds = [] if foreign else [plan]
+    return (
+        [*builds, derive(plan, foreign or plan.image, mods, lacks_ray)]
+        if mods or lacks_ray
+        else builds
+    )
+
+
+def decide(options: Options, blockers: list[str] | None = None) -> Deployment:
+    """With `blockers`, a mod that cannot be read is noted there and left out."""
+    recipe, platform, base = _chosen_recipe(options, blockers)
+    for check in set(options.ignore) - set(CAN_BE_IGNORED):
+        raise UsageError(f"--ignore cannot be {check}", did_you_mean(check, CAN_BE_IGNORED))
+    serve = recipe.settings.serve
+    foreign = checked_reference(options.image, "-t") if options.image else serve.image
+    if foreign and ":" not in foreign.rpartition("/")[2]:
+        foreign += ":latest"  # Or `docker save` would export every tag of that name.
+    changed = bool(foreign or options.mods or recipe.mods)
+    interface = recipe.locked[1].vllm
+    typed = arguments.parse(options.shorthands, interface, may_have_more=False)
+    typed |= arguments.parse(options.vllm, interface, may_have_more=changed)
+    settings = arguments.merge(serve.args, typed)
+    settings.setdefault("gpu-memory-utilization", DEFAULT_UTILIZATION)
+    hosts, size = _place(options, settings, typed)
+    ray = (settings.pop("distributed-executor-backend", "mp") == "ray" or options.ray) and size > 1
+    if size == 1 and (options.ray or options.eth_if or options.ib_if):
+        terminal.notice(
+            "--ray, --eth-if and --ib-if are for clusters; one node needs none of them."
+        )
+    address = _address(settings, typed)
+    port, master_port = int(settings.pop("port", 8000)), int(settings.pop("master-port", 29501))
+    if size > 1 and port == master_port:
+        raise UsageError(f"--port and --master-port are both {port}", "Change one.")
+    if foreign and "@" in foreign and size > 1:
+        remedy = (
+            "Pull it, give it a name with 'docker tag', and use that; copies are compared anyway."
+        )
+        raise UsageError("a digest does not survive the copy between nodes", remedy)
+    variables = _variables(recipe, options, settings)
+    secrets = {name: text for name, text in variables.items() if is_secret(name, text)}
+
+    def folder_of(key: str) -> Path:
+        given = any(name.partition(".")[0] == key for name in typed)
+        return Path() if given else recipe.folder_of("serve", "args", key)
+
+    files, settings = assets.collect(recipe.settings.model, settings, folder_of)
+    if files[0].is_local:
+        settings.setdefault("served-model-name", Path(files[0].source).name)
+    mounts = [_mount(m, recipe.folder_of("serve", "mounts", i)) for i, m in enumerate(serve.mounts)]
+    name = options.name or re.sub(r"[^\w.-]+", "-", recipe.name, flags=re.ASCII).strip("._-")[:60]
+    if not re.fullmatch(r"[^\W_][\w.-]{0,59}", name, re.ASCII):
+        remedy = "Give --name up to 60 letters, digits, dots and dashes."
+        raise UsageError(f"{name!r} cannot name a deployment", remedy)
+    return Deployment(
+        name=name,
+        recipe=recipe,
+        options=options,
+        hosts=hosts,
+        size=size,
+        platform=platform,
+        base=base,
+        builds=_builds(
+            make_plan(recipe, platform, base), foreign, _added_mods(recipe, options, blockers), ray
+        ),
+        foreign_image=foreign,
+        assets=files,
+        settings=settings,
+        env={name: text for name, text in variables.items() if name not in secrets},
+        secrets=secrets,
+        mounts=[*mounts, *(_mount(text, Path()) for text in options.mounts)],
+        address=address,
+        port=port,
+        master_port=master_port,
+        ray=ray,
+    )

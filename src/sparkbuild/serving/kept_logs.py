@@ -1,0 +1,65 @@
+"""Servers' logs, on this machine, for after their containers are gone."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from sparkbuild import paths, terminal
+from sparkbuild.cluster.connection import Node, results
+from sparkbuild.node import containers
+from sparkbuild.node.containers import Container
+
+KEPT_RUNS = 10  # For each name.
+MOST_BYTES = 200 << 20  # For each node of a run, in each of two files.
+
+
+def _runs(name: str | None) -> list[Path]:
+    """Oldest first."""
+    folders = (paths.state() / "servers").glob("*/*")
+    return sorted((f for f in folders if name in (None, f.parent.name)), key=os.path.getmtime)
+
+
+def folder_for(name: str, launch: str) -> Path:
+    (paths.state() / "servers").mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = paths.state() / "servers" / quote(name, safe="") / quote(launch, safe="")
+    folder.mkdir(parents=True, exist_ok=True)
+    for old in _runs(name)[:-KEPT_RUNS]:
+        shutil.rmtree(old, ignore_errors=True)
+    return folder
+
+
+def writer(folder: Path, rank: int, host: str) -> Callable[[str], None]:
+    file = folder / f"{rank:02}-{quote(host, safe='@')}.log"
+    file.unlink(missing_ok=True)  # The container's log is read from its start.
+
+    def append(text: str) -> None:
+        with file.open("a", encoding="utf-8") as out:
+            out.write(text)
+            if out.tell() > MOST_BYTES:
+                file.replace(file.with_suffix(".old"))
+
+    return append
+
+
+def latest(name: str | None) -> dict[str, Path]:
+    """The last run's files, by host."""
+    files = sorted(file for folder in _runs(name)[-1:] for file in folder.glob("*.log"))
+    return {unquote(file.stem.partition("-")[2]): file for file in files}
+
+
+def keep_and_remove(members: Sequence[tuple[Node, Container]]) -> None:
+    first = members[0][1]
+    try:
+        folder = folder_for(first["deployment"], first["details"]["launch"])
+        results(
+            node.stream(
+                writer(folder, c["details"]["rank"], node.host), containers.read_log, c["id"], False
+            )
+            for node, c in members
+        )
+    except OSError as error:  # A full disk must not keep a server from stopping.
+        terminal.notice(f"The logs cannot be kept: {error}")
+    finally:
+        results([node.call(containers.remove, c["id"]) for node, c in members])

@@ -1,0 +1,157 @@
+"""Getting every node ready: check, then build, download and copy what is missing, then check."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from sparkbuild import terminal
+from sparkbuild.cluster import transfer
+from sparkbuild.cluster.connection import Node, connected
+from sparkbuild.cluster.transfer import Peer
+from sparkbuild.errors import HostError, PrerequisiteError, SparkbuildError, UsageError
+from sparkbuild.image import reports
+from sparkbuild.image.plan import INPUTS_LABEL
+from sparkbuild.node import layers
+from sparkbuild.serving import checks
+from sparkbuild.serving.assets import incomplete
+from sparkbuild.serving.checks import Finding
+from sparkbuild.serving.deployment import Deployment
+from sparkbuild.serving.survey import Survey, image_source, take_survey
+
+
+@contextmanager
+def nodes_of(deployment: Deployment) -> Iterator[list[Node]]:
+    """The deployment's nodes, then this machine if it is not among them."""
+    if not deployment.hosts:
+        remedy = "Name them with --nodes a,b, or pass --solo to try one."
+        raise UsageError(f"{deployment.recipe.name} needs {deployment.size} nodes", remedy)
+    with connected(deployment.hosts, with_this_machine=True) as nodes:
+        yield nodes
+
+
+def _report(deployment: Deployment, survey: Survey) -> reports.Report | None:
+    image = survey.here and survey.here.facts["image"]
+    return (
+        reports.remembered(deployment.builds[-1], image["id"])
+        if image and deployment.builds
+        else None
+    )
+
+
+def _cuda_needed(deployment: Deployment, survey: Survey) -> str | None:
+    """Verification reads this from the binaries. Until then, the toolchain is the least."""
+    if report := _report(deployment, survey):
+        return next(
+            str(check.facts["cuda"]) for check in report.checks if check.name == "components"
+        )
+    if not deployment.foreign_image:
+        return deployment.recipe.settings.build.cuda
+    holder = image_source(survey)
+    image = holder and holder.facts["image"]
+    stated = image and (
+        image["variables"].get("CUDA_VERSION")
+        or json.loads(image["labels"].get(INPUTS_LABEL, "{}")).get("cuda")
+    )
+    return match[0] if (match := re.match(r"\d+\.\d+", stated or "")) else None
+
+
+def examine(deployment: Deployment, survey: Survey) -> list[Finding]:
+    return checks.examine(deployment, survey, _cuda_needed(deployment, survey))
+
+
+def refuse_failures(findings: list[Finding], listed: bool = False) -> None:
+    """With `listed`, the user has just seen them."""
+    if not (failed := [finding for finding in findings if finding.result == "failed"]):
+        return
+    kind = HostError if any(finding.check == "ssh" for finding in failed) else PrerequisiteError
+    message = f"{len(failed)} check{'s' * (len(failed) > 1)} failed"
+    lines = "".join(f"\n  {f.host}: {f.check}: {f.found}\n    {f.fix}" for f in failed)
+    raise kind(message + lines * (not listed), "" if listed else "Nothing was started.")
+
+
+def _build(deployment: Deployment, network_mode: str | None, verify: bool) -> None:
+    from sparkbuild.engine import connect
+    from sparkbuild.image import last_built
+    from sparkbuild.image.building import ensure_image
+
+    with connect() as engine:
+        for plan in deployment.builds:
+            readable = plan.readable_tag(deployment.recipe)
+            tags = [readable] if verify and not plan.derived else []
+            outcome = ensure_image(plan, readable, tags, engine, network_mode, verify)
+            if outcome.report:
+                reports.refuse_failures(outcome.report, plan.unverified_image)
+            if outcome.built and not plan.derived:
+                last_built.remember(deployment.recipe, plan.platform, deployment.base)
+
+
+def _provide_image(
+    deployment: Deployment, survey: Survey, network_mode: str | None, verify: bool
+) -> bool:
+    """Return whether there was anything to do."""
+    assert survey.here
+    here, foreign = survey.here.node, deployment.foreign_image
+    # The checks know only what our own recipes put into an image.
+    verify = verify and not foreign
+    if deployment.builds:
+        built = survey.here.facts["image"] and not deployment.builds[-1].derived
+        if built and (not verify or _report(deployment, survey)):
+            return False
+    elif (holder := image_source(survey)) and (
+        holder is survey.here or transfer.can_spread(*transfer.split_by_image(holder, survey.peers))
+    ):
+        return False
+    if foreign and not here.call(layers.describe, foreign).result():
+        terminal.notice(f"Pulling {foreign}.")
+        here.call(layers.pull, foreign, deployment.platform).result()
+    if deployment.builds:
+        _build(deployment, network_mode, verify)
+    return True
+
+
+def _download(survey: Survey) -> bool:
+    listings = [s for s in survey.sources.values() if not isinstance(s, Peer | SparkbuildError)]
+    for listing in listings:
+        from sparkbuild.serving import hub
+
+        hub.download(listing)
+    return bool(listings)
+
+
+def _spread(deployment: Deployment, survey: Survey) -> bool:
+    holder = image_source(survey)
+    if holder is None:
+        raise HostError(f"{deployment.image} has just been removed", "Try again.")
+    sent = transfer.send_image(deployment.image, holder, survey.peers)
+    for index, source in survey.sources.items():
+        asset = deployment.assets[index]
+        if not isinstance(source, Peer):
+            raise incomplete(asset)
+        sent += transfer.send_model(index, partial(asset.wanted, hashed=True), source, survey.peers)
+    return bool(sent)
+
+
+def prepare(
+    deployment: Deployment, nodes: list[Node], network_mode: str | None, verify: bool
+) -> Survey:
+    def checked() -> tuple[Survey, list[Finding]]:
+        survey = take_survey(deployment, nodes)
+        refuse_failures(findings := examine(deployment, survey))
+        return survey, findings
+
+    survey, findings = checked()
+    # Each of these can take long enough for a port or the memory to go.
+    if _provide_image(deployment, survey, network_mode, verify):
+        survey, findings = checked()
+    if _download(survey):
+        survey, findings = checked()
+    if _spread(deployment, survey):
+        survey, findings = checked()
+    for finding in findings:
+        if finding.result == "note":
+            terminal.notice(
+                f"{finding.host}: {finding.check}: {finding.found}. {finding.fix}".strip()
+            )
+    return survey
