@@ -80,6 +80,19 @@ RUN --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/lay
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/inside/compile_bytecode.py \
     cd /sparkbuild && python3 -B -m inside.compile_bytecode
 
+FROM tools AS wheels-cublas-arm64
+RUN --mount=from=lock,source=/locked/cublas-arm64.txt,target=/sparkbuild/cublas-arm64.txt \
+    --mount=type=secret,id=settings --mount=type=secret,id=netrc --mount=type=secret,id=ca,mode=0444 \
+    --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
+    --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/layout.py \
+    --mount=source=src/sparkbuild/inside/install_wheels.py,target=/sparkbuild/inside/install_wheels.py \
+    sh /sparkbuild/inside/with-network \
+        python3 -B -m inside.install_wheels arm64 /sparkbuild/cublas-arm64.txt
+FROM wheels-cublas-arm64 AS bytecode-cublas
+RUN --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/layout.py \
+    --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/inside/compile_bytecode.py \
+    cd /sparkbuild && python3 -B -m inside.compile_bytecode
+
 FROM tools AS wheels-torch-arm64
 RUN --mount=from=lock,source=/locked/torch-arm64.txt,target=/sparkbuild/torch-arm64.txt \
     --mount=type=secret,id=settings --mount=type=secret,id=netrc --mount=type=secret,id=ca,mode=0444 \
@@ -93,8 +106,36 @@ RUN --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/lay
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/inside/compile_bytecode.py \
     cd /sparkbuild && python3 -B -m inside.compile_bytecode
 
-FROM tools AS wheels-cuda-arm64
+FROM tools AS wheels-math-arm64
 RUN --mount=from=wheels-torch-arm64,source=/etc/debian_version,target=/after \
+    --mount=from=lock,source=/locked/math-arm64.txt,target=/sparkbuild/math-arm64.txt \
+    --mount=type=secret,id=settings --mount=type=secret,id=netrc --mount=type=secret,id=ca,mode=0444 \
+    --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
+    --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/layout.py \
+    --mount=source=src/sparkbuild/inside/install_wheels.py,target=/sparkbuild/inside/install_wheels.py \
+    sh /sparkbuild/inside/with-network \
+        python3 -B -m inside.install_wheels arm64 /sparkbuild/math-arm64.txt
+FROM wheels-math-arm64 AS bytecode-math
+RUN --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/layout.py \
+    --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/inside/compile_bytecode.py \
+    cd /sparkbuild && python3 -B -m inside.compile_bytecode
+
+FROM tools AS wheels-cudnn-arm64
+RUN --mount=from=wheels-math-arm64,source=/etc/debian_version,target=/after \
+    --mount=from=lock,source=/locked/cudnn-arm64.txt,target=/sparkbuild/cudnn-arm64.txt \
+    --mount=type=secret,id=settings --mount=type=secret,id=netrc --mount=type=secret,id=ca,mode=0444 \
+    --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
+    --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/layout.py \
+    --mount=source=src/sparkbuild/inside/install_wheels.py,target=/sparkbuild/inside/install_wheels.py \
+    sh /sparkbuild/inside/with-network \
+        python3 -B -m inside.install_wheels arm64 /sparkbuild/cudnn-arm64.txt
+FROM wheels-cudnn-arm64 AS bytecode-cudnn
+RUN --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/layout.py \
+    --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/inside/compile_bytecode.py \
+    cd /sparkbuild && python3 -B -m inside.compile_bytecode
+
+FROM tools AS wheels-cuda-arm64
+RUN --mount=from=wheels-cudnn-arm64,source=/etc/debian_version,target=/after \
     --mount=from=lock,source=/locked/cuda-arm64.txt,target=/sparkbuild/cuda-arm64.txt \
     --mount=type=secret,id=settings --mount=type=secret,id=netrc --mount=type=secret,id=ca,mode=0444 \
     --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
@@ -107,8 +148,22 @@ RUN --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/lay
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/inside/compile_bytecode.py \
     cd /sparkbuild && python3 -B -m inside.compile_bytecode
 
-FROM tools AS wheels-libraries-arm64
+FROM tools AS wheels-triton-arm64
 RUN --mount=from=wheels-cuda-arm64,source=/etc/debian_version,target=/after \
+    --mount=from=lock,source=/locked/triton-arm64.txt,target=/sparkbuild/triton-arm64.txt \
+    --mount=type=secret,id=settings --mount=type=secret,id=netrc --mount=type=secret,id=ca,mode=0444 \
+    --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
+    --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/layout.py \
+    --mount=source=src/sparkbuild/inside/install_wheels.py,target=/sparkbuild/inside/install_wheels.py \
+    sh /sparkbuild/inside/with-network \
+        python3 -B -m inside.install_wheels arm64 /sparkbuild/triton-arm64.txt
+FROM wheels-triton-arm64 AS bytecode-triton
+RUN --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/layout.py \
+    --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/inside/compile_bytecode.py \
+    cd /sparkbuild && python3 -B -m inside.compile_bytecode
+
+FROM tools AS wheels-libraries-arm64
+RUN --mount=from=wheels-triton-arm64,source=/etc/debian_version,target=/after \
     --mount=from=lock,source=/locked/libraries-arm64.txt,target=/sparkbuild/libraries-arm64.txt \
     --mount=type=secret,id=settings --mount=type=secret,id=netrc --mount=type=secret,id=ca,mode=0444 \
     --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
@@ -189,6 +244,7 @@ RUN --mount=from=cutlass-patched,source=/cutlass,target=/cutlass \
     --mount=from=vllm-source,source=/vllm-csrc,target=/vllm-csrc \
     --mount=from=nvcc,source=/usr/local,target=/native \
     --mount=from=wheels-toolchain-arm64,source=/usr/local,target=/target/toolchain \
+    --mount=from=wheels-cublas-arm64,source=/usr/local,target=/target/cublas \
     --mount=from=wheels-torch-arm64,source=/usr/local,target=/target/torch \
     --mount=source=patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu \
     --mount=source=patches/flashinfer/sm120-k64-tiles/tested_tiles.cu,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles/tested_tiles.cu \
@@ -199,6 +255,69 @@ RUN --mount=from=cutlass-patched,source=/cutlass,target=/cutlass \
     --mount=source=src/sparkbuild/inside/compile_overlay.py,target=/sparkbuild/inside/compile_overlay.py \
     cd /sparkbuild && python3 -B -m inside.compile_overlay arm64 sm_121f \
         patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu patches/flashinfer/sm120-k64-tiles/tested_tiles.cu patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh
+
+# The image. Each of its stages is a point from which a published image's layers can be reused.
+
+FROM system AS sparkbuild-system
+# USER and HOME stand in for a passwd entry, so that any uid works. MAX_JOBS keeps compilers
+# that start beside the loaded weights from taking the machine's last memory.
+ENV CUDA_HOME=/usr/local/cuda PATH=/usr/local/cuda/bin:${PATH} LD_LIBRARY_PATH=/usr/local/cuda/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility MAX_JOBS=2 \
+    PIP_BREAK_SYSTEM_PACKAGES=1 UV_BREAK_SYSTEM_PACKAGES=1 UV_SYSTEM_PYTHON=1 \
+    LANG=C.UTF-8 USER=sparkbuild HOME=/home/sparkbuild WORKSPACE_DIR=/workspace
+
+FROM sparkbuild-system AS sparkbuild-packages-toolchain
+COPY --link --from=bytecode-toolchain /usr/local /usr/local
+
+FROM sparkbuild-packages-toolchain AS sparkbuild-packages-math
+COPY --link --from=bytecode-math /usr/local /usr/local
+
+FROM sparkbuild-packages-math AS sparkbuild-packages-cublas
+COPY --link --from=bytecode-cublas /usr/local /usr/local
+
+FROM sparkbuild-packages-cublas AS sparkbuild-packages-cudnn
+COPY --link --from=bytecode-cudnn /usr/local /usr/local
+
+FROM sparkbuild-packages-cudnn AS sparkbuild-packages-cuda
+COPY --link --from=bytecode-cuda /usr/local /usr/local
+
+FROM sparkbuild-packages-cuda AS sparkbuild-packages-torch
+COPY --link --from=bytecode-torch /usr/local /usr/local
+
+FROM sparkbuild-packages-torch AS sparkbuild-packages-triton
+COPY --link --from=bytecode-triton /usr/local /usr/local
+
+FROM sparkbuild-packages-triton AS sparkbuild-packages-libraries
+COPY --link --from=bytecode-libraries /usr/local /usr/local
+
+FROM sparkbuild-packages-libraries AS sparkbuild-packages
+COPY --link --from=bytecode-engines /usr/local /usr/local
+
+FROM sparkbuild-packages AS sparkbuild-patched
+RUN --mount=source=patches/vllm/sm12x-grouped-fp8.patch,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8.patch \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py \
+    --mount=source=src/sparkbuild/inside/patchfile.py,target=/sparkbuild/inside/patchfile.py \
+    --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
+    cd /sparkbuild && python3 -B -m inside.patching vllm /usr/local/lib/python3.13/dist-packages \
+        patches/vllm/sm12x-grouped-fp8.patch
+RUN --mount=source=patches/flashinfer/sm120-k64-tiles.patch,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles.patch \
+    --mount=source=src/sparkbuild/inside/patchfile.py,target=/sparkbuild/inside/patchfile.py \
+    --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
+    cd /sparkbuild && python3 -B -m inside.patching flashinfer /usr/local/lib/python3.13/dist-packages \
+        patches/flashinfer/sm120-k64-tiles.patch
+RUN --mount=source=patches/cutlass/sm120-k64.patch,target=/sparkbuild/patches/cutlass/sm120-k64.patch \
+    --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp \
+    --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp \
+    --mount=source=src/sparkbuild/inside/patchfile.py,target=/sparkbuild/inside/patchfile.py \
+    --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
+    cd /sparkbuild && python3 -B -m inside.patching flashinfer-cutlass /usr/local/lib/python3.13/dist-packages/flashinfer/data/cutlass \
+        patches/cutlass/sm120-k64.patch
+COPY --link --from=kernels /_sparkbuild_C.so /usr/local/lib/python3.13/dist-packages/vllm/_sparkbuild_C.so
 
 # What the image says about itself.
 
@@ -229,7 +348,7 @@ END
 
 FROM python AS records
 ARG BASE BASE_ID
-RUN --mount=from=system,source=/var/lib/dpkg,target=/system-dpkg \
+RUN --mount=from=sparkbuild-patched,source=/var/lib/dpkg,target=/system-dpkg \
     --mount=from=sparkbuild-recipe,source=/sparkbuild-recipe.json,target=/recipe.json \
     --mount=source=recipes/stacks/vllm-0.34.lock,target=/sparkbuild/recipes/stacks/vllm-0.34.lock \
     --mount=source=patches/cutlass/sm120-k64.patch,target=/sparkbuild/patches/cutlass/sm120-k64.patch \
@@ -253,48 +372,12 @@ RUN --mount=from=system,source=/var/lib/dpkg,target=/system-dpkg \
     cd /sparkbuild && python3 -B -m inside.write_records /records \
         recipes/stacks/vllm-0.34.lock /recipe.json patches/cutlass/sm120-k64.patch cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp patches/cutlass/sm120-ptr-array-fp8.patch cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl patches/vllm/sm12x-grouped-fp8.patch patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu patches/flashinfer/sm120-k64-tiles.patch patches/flashinfer/sm120-k64-tiles/tested_tiles.cu patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh
 
-# The image.
-
-FROM system AS sparkbuild-packages
-COPY --link --from=bytecode-toolchain /usr/local /usr/local
-COPY --link --from=bytecode-cuda /usr/local /usr/local
-COPY --link --from=bytecode-torch /usr/local /usr/local
-COPY --link --from=bytecode-libraries /usr/local /usr/local
-COPY --link --from=bytecode-engines /usr/local /usr/local
-
-FROM sparkbuild-packages AS sparkbuild-image
-RUN --mount=source=patches/vllm/sm12x-grouped-fp8.patch,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8.patch \
-    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py \
-    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py \
-    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py \
-    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py \
-    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py \
-    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py \
-    --mount=source=src/sparkbuild/inside/patchfile.py,target=/sparkbuild/inside/patchfile.py \
-    --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
-    cd /sparkbuild && python3 -B -m inside.patching vllm /usr/local/lib/python3.13/dist-packages \
-        patches/vllm/sm12x-grouped-fp8.patch
-RUN --mount=source=patches/flashinfer/sm120-k64-tiles.patch,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles.patch \
-    --mount=source=src/sparkbuild/inside/patchfile.py,target=/sparkbuild/inside/patchfile.py \
-    --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
-    cd /sparkbuild && python3 -B -m inside.patching flashinfer /usr/local/lib/python3.13/dist-packages \
-        patches/flashinfer/sm120-k64-tiles.patch
-RUN --mount=source=patches/cutlass/sm120-k64.patch,target=/sparkbuild/patches/cutlass/sm120-k64.patch \
-    --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp \
-    --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp \
-    --mount=source=src/sparkbuild/inside/patchfile.py,target=/sparkbuild/inside/patchfile.py \
-    --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
-    cd /sparkbuild && python3 -B -m inside.patching flashinfer-cutlass /usr/local/lib/python3.13/dist-packages/flashinfer/data/cutlass \
-        patches/cutlass/sm120-k64.patch
-COPY --link --from=kernels /_sparkbuild_C.so /usr/local/lib/python3.13/dist-packages/vllm/_sparkbuild_C.so
+FROM sparkbuild-patched AS sparkbuild-image
 COPY --link --from=records /records /opt/sparkbuild
-# USER and HOME stand in for a passwd entry, so that any uid works. MAX_JOBS keeps compilers
-# that start beside the loaded weights from taking the machine's last memory.
-ENV CUDA_HOME=/usr/local/cuda PATH=/usr/local/cuda/bin:${PATH} LD_LIBRARY_PATH=/usr/local/cuda/lib64 \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility MAX_JOBS=2 \
-    PIP_BREAK_SYSTEM_PACKAGES=1 UV_BREAK_SYSTEM_PACKAGES=1 UV_SYSTEM_PYTHON=1 \
-    LANG=C.UTF-8 USER=sparkbuild HOME=/home/sparkbuild WORKSPACE_DIR=/workspace
 WORKDIR /workspace
+
+FROM sparkbuild-image AS labelled
 LABEL org.opencontainers.image.title="vLLM for sm_121f" \
       org.opencontainers.image.version="0.34.0" \
-      org.opencontainers.image.description="vLLM 0.34.0, FlashInfer 0.7.3, CUTLASS 4.9.0, CUDA 13.0; built by sparkbuild"
+      org.opencontainers.image.description="vLLM 0.34.0, FlashInfer 0.7.3, CUTLASS 4.9.0, CUDA 13.0; built by sparkbuild" \
+      sparkbuild.contents='{"architecture":"arm64","patches":["cutlass/sm120-k64","cutlass/sm120-ptr-array-fp8","vllm/sm12x-grouped-fp8","flashinfer/sm120-k64-tiles"],"kernels":true,"records":{"lock.json":"473a4a5f58122afb48d721af785b605a3047a6e8d42291652ba4aaaaeca5d49c","recipe.json":"b945b252622a7aa94d49c21ab650d7a2ab45e73c29644b461c769a8db44084c2","patches/cutlass/sm120-k64.patch":"b4b9838abaea014dc8d3e3d8fe117e3bc027b297efb69441ffb0f413c1ca8c31","cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp":"60f9f95ffd15f1b6eb0cd72878cd015c397c0867850fa91ec05b5f80b3921e38","cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp":"6b9371fb217350dc0186df57e2e322c68718890c1b9fbcc73443e3a7c33c7933","patches/cutlass/sm120-ptr-array-fp8.patch":"9cbbec0206d24828b58fdd9c6cd90d9b1d949d46c4dfda7af5a9b7853c669f91","cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp":"35dd013b6334b99ca79de24bb937a7de4ba2bf778749d52fc87ebb28d58113ca","cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl":"82743ea4d2c4e303ca64e574583333db2a5d486118c4b5191c91460a28671652","patches/vllm/sm12x-grouped-fp8.patch":"10c2e7b737007e4f8f07b4b0a7e8059d3ab83e25fe83b99eb2be4dc93fd37bd2","patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py":"d42f302eef6d8b4fded721f10adfc181923212826cd4f89333776aa40b327df7","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py":"26d50387c87f904855cfcc41580ecef8e44503408397a43c8ae660be318f12ef","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py":"039ec55382cd85cfee7550c2a075bfa7026a54d17e2d39429732074a0b72d632","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py":"062f9c37449a19b7472c09a3be40a78329353c4ec0331b3a238bc4059a578cd1","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py":"71d117a37a0126deb4c9dd4f5547b2e0871b5ecb292340c9cffd238b79e74a18","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py":"708873ebdf90f7b2a35f141288f5078b8306a46bc8e35bb8c819f72fc5fc97f4","patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu":"34f86dee843907195f4c091c63772249e1b4b59e9707f453b6a4a0783c25bc03","patches/flashinfer/sm120-k64-tiles.patch":"8679c6d973b11fc51d7ab3cd619f4a5a896975da6222841329e5d39f369214b5","patches/flashinfer/sm120-k64-tiles/tested_tiles.cu":"244c79b52e168056a6029069ae4703d29fae839f7f867241ec7ce1d157c06d89","patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh":"223e4e8ff0ca8ecc5bb2686365a1c1747166c42908f307706d5995eb7c0541bb"}}'

@@ -110,11 +110,13 @@ def build(
 
 @app.command(epilog="Example: sparkbuild verify -r qwen35-122b --only gate")
 def verify(
-    recipe: Recipe = DEFAULT_RECIPE,
-    platform: Platform = SPARK,
+    recipe: Annotated[
+        str | None, typer.Option("--recipe", "-r", help="A shipped recipe's name, or a file.")
+    ] = None,
+    platform: Annotated[str | None, typer.Option(help="linux/arm64 or linux/amd64.")] = None,
     base: Base = None,
     image: Annotated[
-        str | None, typer.Option(help="Hold this image to the recipe, instead of the recipe's own.")
+        str | None, typer.Option(help="Verify this image: by what it carries, or against --recipe.")
     ] = None,
     only: Annotated[
         list[str] | None, typer.Option(help="Run only this check; may be repeated.")

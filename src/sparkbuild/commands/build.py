@@ -24,7 +24,7 @@ def _show_plan(
     plan: Plan, tags: list[str], verify: bool, extras: dict[str, list[str]], as_json: bool
 ) -> None:
     needed = disk.disk_needed(plan, big_layers_cached=False)
-    checks = checks_for(plan) if verify else []
+    checks = checks_for(plan.contents) if verify else []
     if as_json:
         facts = {"inputs": plan.inputs, "checks": checks, "disk_bytes": needed, **extras}
         terminal.result_json(
@@ -66,7 +66,7 @@ def build(
             f"{plan.build.arch} is the Spark's. An RTX 5090 or PRO 6000 needs 'arch: sm_120f'."
         )
     if dry_run:
-        asked = [] if trusted else [r.what for r in consent.requests(recipe, serving=False)]
+        asked = consent.questions(recipe, serving=False, trusted=trusted)
         _show_plan(plan, tags, verify, {"copy_to": hosts, "consent": asked}, as_json)
         return
     consent.require(recipe, serving=False, trusted=trusted)

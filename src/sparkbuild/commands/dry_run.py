@@ -50,11 +50,7 @@ def show_launch(options: Options, trusted: bool, as_json: bool) -> None:
     blockers: list[str] = []
     deployment = decide(options, blockers)
     hosts = deployment.hosts or [f"<node-{rank}>" for rank in range(deployment.size)]
-    asked = (
-        []
-        if trusted
-        else [request.what for request in consent.requests(deployment.recipe, serving=True)]
-    )
+    asked = consent.questions(deployment.recipe, serving=True, trusted=trusted)
     blockers += [f"it would ask your consent to {what}; --trust gives it" for what in asked]
     if not deployment.hosts:
         blockers.append(f"it needs {deployment.size} nodes; name them with --nodes")

@@ -2,11 +2,12 @@
 
 import shlex
 
-from sparkbuild import terminal
-from sparkbuild.engine import connect
+from sparkbuild import DEFAULT_RECIPE, terminal
+from sparkbuild.engine import Engine, Image, connect
 from sparkbuild.errors import PrerequisiteError, UsageError, did_you_mean
 from sparkbuild.image import self_test, verification
-from sparkbuild.image.plan import checked_reference, make_plan
+from sparkbuild.image.contents import Contents, carried
+from sparkbuild.image.plan import DEFAULT_PLATFORM, architecture_of, checked_reference, make_plan
 from sparkbuild.image.reports import Report, refuse_failures
 from sparkbuild.recipe.loader import load_recipe
 
@@ -20,30 +21,43 @@ def show_report(report: Report) -> None:
     terminal.table(["Check", "Result", "Found"], rows)
 
 
+def _subject(
+    name: str | None, platform: str | None, base: str | None, chosen: str | None, engine: Engine
+) -> tuple[str, Image, Contents]:
+    """The image's name, the image, and what it must hold."""
+    if chosen and not name:
+        if (image := engine.image(checked_reference(chosen, "--image"))) is None:
+            raise PrerequisiteError(f"there is no image {chosen}", f"Run: docker pull {chosen}")
+        contents = carried(chosen, image.labels)
+        asked = {"architecture": architecture_of(platform)} if platform else {}
+        return chosen, image, contents.model_copy(update=asked)
+    plan = make_plan(
+        load_recipe(name := name or DEFAULT_RECIPE), platform or DEFAULT_PLATFORM, base
+    )
+    tags = [checked_reference(chosen, "--image")] if chosen else [plan.image, plan.unverified_image]
+    for tag in tags:
+        if image := engine.image(tag):
+            return tag, image, plan.contents
+    remedy = f"Build it with: sparkbuild build -r {shlex.quote(name)} --platform {plan.platform}"
+    raise PrerequisiteError(f"there is no image {tags[0]}", remedy)
+
+
 def verify(
-    name: str,
-    platform: str,
+    name: str | None,
+    platform: str | None,
     base: str | None,
     chosen: str | None,
     only: list[str],
     gpu: bool,
     as_json: bool,
 ) -> None:
-    plan = make_plan(load_recipe(name), platform, base)
-    for check in set(only) - set(known := verification.checks_for(plan)):
-        raise UsageError(f"this recipe has no check {check}", did_you_mean(check, known))
-    if gpu and "gate" not in known:
-        raise UsageError("this recipe has none of our kernels to run", "Leave out --gpu.")
-    names = (
-        [checked_reference(chosen, "--image")] if chosen else [plan.image, plan.unverified_image]
-    )
     with connect() as engine:
-        found = [(tag, image) for tag in names if (image := engine.image(tag))]
-        if not found:
-            remedy = f"Build it with: sparkbuild build -r {shlex.quote(name)} --platform {platform}"
-            raise PrerequisiteError(f"there is no image {names[0]}", remedy)
-        tag, image = found[0]
-        report = verification.verify(plan, image, engine, only)
+        tag, image, contents = _subject(name, platform, base, chosen, engine)
+        for check in set(only) - set(known := verification.checks_for(contents)):
+            raise UsageError(f"this image has no check {check}", did_you_mean(check, known))
+        if gpu and "gate" not in known:
+            raise UsageError("this image has none of our kernels to run", "Leave out --gpu.")
+        report = verification.verify(contents, image, engine, only)
     if gpu and report.passed:
         report = Report(image_id=image.id, checks=[*report.checks, self_test.run_on_gpu(tag)])
     if as_json:

@@ -87,7 +87,7 @@ def ensure_image(
 ) -> Outcome:
     """Build if need be, verify if asked, then give the image its content tag and `tags`."""
     if image := _current(plan.image, plan, engine):
-        report = reports.remembered(plan, image.id)
+        report = reports.remembered(plan.contents, image.id)
         if report or not verify:
             _tag(image, plan, tags, engine)
             return Outcome(image, report=report)
@@ -96,8 +96,10 @@ def ensure_image(
         outcome = Outcome(image) if image else _build(plan, readable_tag, engine, network_mode)
         if verify:
             start = time.monotonic()
-            outcome.report = reports.remembered(plan, outcome.image.id)
-            outcome.report = outcome.report or verification.verify(plan, outcome.image, engine)
+            outcome.report = reports.remembered(plan.contents, outcome.image.id)
+            outcome.report = outcome.report or verification.verify(
+                plan.contents, outcome.image, engine
+            )
             outcome.seconds["verify"] = time.monotonic() - start
         if outcome.report is None or outcome.report.passed:
             _tag(outcome.image, plan, tags, engine)

@@ -11,6 +11,7 @@ from pathlib import Path
 from sparkbuild import paths
 from sparkbuild.errors import UsageError
 from sparkbuild.image import rendering
+from sparkbuild.image.contents import Contents
 from sparkbuild.inside.patchfile import Patch
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.loader import Recipe
@@ -22,6 +23,8 @@ REPOSITORY = "sparkbuild"
 DEFAULT_PLATFORM = "linux/arm64"
 PLATFORMS: dict[str, Architecture] = {"linux/arm64": "arm64", "linux/amd64": "amd64"}
 INPUTS_LABEL = "sparkbuild.inputs"
+OFFICIAL_BASE = Build.model_fields["base"].default
+CONTENT_TAG = r"sm_\w+-\w+-[0-9a-f]{12}"
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,9 @@ class Plan:
     patches: list[Patch]
     mods: list[str]
     base: str
+    own_base: bool  # The user chose it.
     context: dict[str, bytes]
-    records: dict[str, bytes]  # What the image must carry in layout.RECORDS.
+    contents: Contents
     inputs: dict[str, str]  # By a name that means something to the user.
     digest: str
     derived: bool = False  # Only thin layers, on a finished image.
@@ -76,7 +80,7 @@ class Plan:
 
 
 def is_content_tag(tag: str) -> bool:
-    return bool(re.fullmatch(rf"{REPOSITORY}:sm_\w+-\w+-[0-9a-f]{{12}}(-unverified)?", tag))
+    return bool(re.fullmatch(f"{REPOSITORY}:{CONTENT_TAG}(-unverified)?", tag))
 
 
 def kernel_cache_name(image: str) -> str:
@@ -104,10 +108,16 @@ def checked_reference(reference: str, option: str) -> str:
     return reference
 
 
+def architecture_of(platform: str) -> Architecture:
+    if platform not in PLATFORMS:
+        raise UsageError(f"cannot build for {platform}", f"Choose {' or '.join(PLATFORMS)}.")
+    return PLATFORMS[platform]
+
+
 def _default_base(lock: Lock, architecture: str) -> str:
     variable = "SPARKBUILD_BOOTSTRAPPED_BASE"
     # It stands in for the official image only, never for a base that the recipe chose.
-    if os.environ.get(variable) and lock.pins.base == Build.model_fields["base"].default:
+    if os.environ.get(variable) and lock.pins.base == OFFICIAL_BASE:
         return checked_reference(f"{os.environ[variable]}-{architecture}", variable)
     pinned = lock.base_digest and "@" not in lock.pins.base
     return f"{lock.pins.base}@{lock.base_digest}" if pinned else lock.pins.base
@@ -127,14 +137,12 @@ def make_plan(
     draft_lock: Lock | None = None,
 ) -> Plan:
     """With `draft_lock`, the plan asks that lock's vLLM for its interface and builds no image."""
-    if platform not in PLATFORMS:
-        raise UsageError(f"cannot build for {platform}", f"Choose {' or '.join(PLATFORMS)}.")
-    target = PLATFORMS[platform]
+    target = architecture_of(platform)
     lock_file, lock = (None, draft_lock) if draft_lock else recipe.locked
     bases = {architecture: _default_base(lock, architecture) for architecture in lock.wheels}
     if base:
         bases[target] = checked_reference(base, "--base")
-    rendered = rendering.render(
+    rendered, contents = rendering.render(
         recipe, lock, _lock_name(lock_file), target, bases, interface=not lock_file
     )
 
@@ -151,8 +159,9 @@ def make_plan(
         patches=recipe.patches,
         mods=[mod.name for mod in recipe.mods],
         base=bases[target],
+        own_base=bool(base) or build.base != OFFICIAL_BASE,
         context=rendered.context,
-        records=rendered.records,
+        contents=contents,
         inputs=inputs,
         digest=fingerprint(rendered.context),
     )

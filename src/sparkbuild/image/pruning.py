@@ -34,7 +34,7 @@ def stale_records(records: list[CacheRecord], everything: bool) -> list[str]:
     order = [*TopologicalSorter({r.id: children[r.id] for r in records}).static_order()]
     layers: set[str] = set()
     for record in (by_id[name] for name in reversed(order)):
-        if "sparkbuild-packages " in record.description or layers.intersection(record.parents):
+        if "sparkbuild-packages" in record.description or layers.intersection(record.parents):
             layers.add(record.id)
     ours = (r for r in map(by_id.__getitem__, order) if OUR_STEP.search(r.description))
     return [

@@ -1,5 +1,6 @@
 """The Dockerfile and its context. Shipped files keep the paths that they have in a checkout."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 import jinja2
 
 from sparkbuild import paths
+from sparkbuild.image.contents import CONTENTS_LABEL, Contents
 from sparkbuild.inside import layout
 from sparkbuild.inside.patchfile import TREES, Patch
 from sparkbuild.recipe.loader import Recipe
@@ -31,7 +33,6 @@ Files = dict[str, bytes]
 @dataclass(frozen=True)
 class Rendering:
     context: Files
-    records: Files
     files_by_input: dict[str, Files]
 
 
@@ -89,7 +90,7 @@ def render(
     target: Architecture,
     bases: Mapping[Architecture, str],
     interface: bool,
-) -> Rendering:
+) -> tuple[Rendering, Contents]:
     patches = {f"patch {patch.name}": context_files(patch) for patch in recipe.patches}
     by_input = {"the lock": {lock_name: lock.text().encode()}, **patches}
     by_input |= _mod_files(recipe.mods)
@@ -97,6 +98,13 @@ def render(
         by_input["moe_configs"] = _under(MOE_CONFIGS, recipe.moe_configs)
 
     recipe_json, patch_files = _resolved(recipe), _union(patches)
+    records = {"lock.json": by_input["the lock"][lock_name], "recipe.json": recipe_json.encode()}
+    contents = Contents(
+        architecture=target,
+        patches=[patch.name for patch in recipe.patches],
+        kernels=any(patch.kernels for patch in recipe.patches),
+        records={k: hashlib.sha256(v).hexdigest() for k, v in (records | patch_files).items()},
+    )
     [other] = set(bases) - {target}
     layers = {layout.layer_of(wheel.name) for wheel in lock.wheels[target]}
     steps = _steps(
@@ -118,20 +126,14 @@ def render(
         mods=[mod.name for mod in recipe.mods],
         moe_configs=recipe.moe_configs and MOE_CONFIGS,
         interface=interface,
+        contents=contents,
+        contents_label=CONTENTS_LABEL,
     )
-    records = {
-        "lock.json": by_input["the lock"][lock_name],
-        "recipe.json": recipe_json.encode(),
-    }
-    return Rendering(
-        context=steps | _union(by_input),
-        records=records | patch_files,
-        files_by_input=by_input,
-    )
+    return Rendering(context=steps | _union(by_input), files_by_input=by_input), contents
 
 
 def render_derived(image: str, mods: Sequence[Mod], ray: bool) -> Rendering:
     by_input = {"Ray": {RAY: Path(__file__).with_name(RAY).read_bytes()}} if ray else {}
     by_input |= _mod_files(mods)
     steps = _steps(derived=image, ray=ray and RAY, mods=[mod.name for mod in mods], interface=False)
-    return Rendering(context=steps | _union(by_input), records={}, files_by_input=by_input)
+    return Rendering(context=steps | _union(by_input), files_by_input=by_input)

@@ -1,14 +1,13 @@
 """What verification found, and remembering that an image passed."""
 
-import hashlib
-import json
 from pathlib import Path
 
 from pydantic import JsonValue, ValidationError
 
 from sparkbuild import paths
 from sparkbuild.errors import VerificationError
-from sparkbuild.image.plan import Plan, fingerprint
+from sparkbuild.image.contents import Contents
+from sparkbuild.image.plan import fingerprint
 from sparkbuild.inside.verify import EXPECTED
 from sparkbuild.recipe.model import Strict
 
@@ -29,35 +28,33 @@ class Report(Strict):
         return all(check.passed for check in self.checks)
 
 
-def check_files(plan: Plan) -> dict[str, bytes]:
+def check_files(contents: Contents) -> dict[str, bytes]:
     """The checks come from here and not from the image, so that a mod cannot weaken them."""
     sources = (
         path for path in paths.PACKAGE.glob("inside/**/*") if path.suffix in (".py", ".c", ".cu")
     )
     files = {f"/sparkbuild/{p.relative_to(paths.PACKAGE)}": p.read_bytes() for p in sources}
-    records = {name: hashlib.sha256(content).hexdigest() for name, content in plan.records.items()}
-    expected = {"architecture": plan.architecture, "records": records}
-    return files | {str(EXPECTED): json.dumps(expected).encode()}
+    return files | {str(EXPECTED): contents.model_dump_json().encode()}
 
 
 def _folder() -> Path:
     return paths.cache() / "verified"
 
 
-def _report_path(plan: Plan, image_id: str) -> Path:
-    return _folder() / f"{fingerprint(check_files(plan) | {'image': image_id.encode()})}.json"
+def _report_path(contents: Contents, image_id: str) -> Path:
+    return _folder() / f"{fingerprint(check_files(contents) | {'image': image_id.encode()})}.json"
 
 
-def remembered(plan: Plan, image_id: str) -> Report | None:
+def remembered(contents: Contents, image_id: str) -> Report | None:
     """The report, if this very image has passed these very checks."""
     try:
-        return Report.model_validate_json(_report_path(plan, image_id).read_bytes())
+        return Report.model_validate_json(_report_path(contents, image_id).read_bytes())
     except (FileNotFoundError, ValidationError):
         return None
 
 
-def remember(plan: Plan, report: Report) -> None:
-    path = _report_path(plan, report.image_id)
+def remember(contents: Contents, report: Report) -> None:
+    path = _report_path(contents, report.image_id)
     if not report.passed:
         path.unlink(missing_ok=True)
         return

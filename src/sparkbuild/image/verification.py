@@ -11,16 +11,16 @@ from sparkbuild import terminal
 from sparkbuild.engine import Engine, Image
 from sparkbuild.errors import PrerequisiteError
 from sparkbuild.image.build_log import NEEDS_QEMU, QEMU_REMEDY
-from sparkbuild.image.plan import Plan
+from sparkbuild.image.contents import Contents
 from sparkbuild.image.reports import Check, Report, check_files, remember
 from sparkbuild.inside.verify import GROUPS, OUR_KERNEL_PATCH, RESULT_PREFIX
 
 
-def checks_for(plan: Plan) -> list[str]:
+def checks_for(contents: Contents) -> list[str]:
     skipped = set()
-    if not any(patch.kernels for patch in plan.patches):
+    if not contents.kernels:
         skipped.add("kernels")
-    if OUR_KERNEL_PATCH not in (patch.name for patch in plan.patches):
+    if OUR_KERNEL_PATCH not in contents.patches:
         skipped.add("gate")
     return ["platform", *(name for group in GROUPS for name in group if name not in skipped)]
 
@@ -48,10 +48,12 @@ def _collect(
     return checks
 
 
-def _run_inside(plan: Plan, image: Image, engine: Engine, names: Sequence[str]) -> list[Check]:
+def _run_inside(
+    contents: Contents, image: Image, engine: Engine, names: Sequence[str]
+) -> list[Check]:
     groups = [chosen for group in GROUPS if (chosen := [name for name in group if name in names])]
     command = ["env", "PYTHONPATH=/sparkbuild", "python3", "-P", "-m", "inside.verify"]
-    files = check_files(plan)
+    files = check_files(contents)
     # The containers go first, which is what ends the threads on an interrupt.
     with terminal.Stages() as stages, ThreadPoolExecutor() as pool, ExitStack() as containers:
         results = []
@@ -61,15 +63,16 @@ def _run_inside(plan: Plan, image: Image, engine: Engine, names: Sequence[str]) 
         return [check for result in results for check in result.result()]
 
 
-def verify(plan: Plan, image: Image, engine: Engine, only: Sequence[str] = ()) -> Report:
-    right = image.platform == plan.platform
-    summary = image.platform + ("" if right else f", and {plan.platform} was asked for")
+def verify(contents: Contents, image: Image, engine: Engine, only: Sequence[str] = ()) -> Report:
+    platform = f"linux/{contents.architecture}"
+    right = image.platform == platform
+    summary = image.platform + ("" if right else f", and {platform} was asked for")
     checks = [Check(name="platform", passed=right, summary=summary)]
     if right:
         checks += _run_inside(
-            plan, image, engine, [n for n in checks_for(plan) if n in only or not only]
+            contents, image, engine, [n for n in checks_for(contents) if n in only or not only]
         )
     report = Report(image_id=image.id, checks=checks)
     if not (report.passed and only):
-        remember(plan, report)
+        remember(contents, report)
     return report

@@ -16,6 +16,7 @@ from .layout import OVERLAY, SITE, capabilities, triplet
 # The Dockerfile mounts these.
 TOOLKIT = Path("/native/cuda")
 RUNTIME = "/target/toolchain" / SITE.relative_to("/usr/local")
+CUBLAS = "/target/cublas" / SITE.relative_to("/usr/local")
 TORCH = "/target/torch" / SITE.relative_to("/usr/local")
 VLLM_SOURCES = Path("/vllm-csrc")
 
@@ -41,7 +42,7 @@ def compile_command(compiler: str, arch: str, source: str, output: str) -> list[
         *kernel_flags(arch),
         *("-include", str(Path(__file__).with_name("stamp.h"))),
         *(f"-I{folder}" for folder in includes),
-        *(f"-isystem={folder}" for folder in [TORCH / "torch/include", *_cuda(TORCH, "include")]),
+        *(f"-isystem={folder}" for folder in [TORCH / "torch/include", *_cuda(CUBLAS, "include")]),
     ]
 
 

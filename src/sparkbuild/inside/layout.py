@@ -11,11 +11,16 @@ RECORDS = Path("/opt/sparkbuild")
 MACHINES = {"arm64": "aarch64", "amd64": "x86_64"}
 GLIBC = 40  # The newest manylinux_2_N that uv knows and Debian 13 can run.
 
-# The first match wins. Layers are stacked in this order, with the least changeable at the bottom.
+# The first match wins. Layers are stacked in this order, with the least changeable at the bottom:
+# an engine reuses a layer only above the same ones. None is much over 1 GB when compressed.
 LAYERS = {
     "toolchain": r"nvidia-(cuda-(nvcc|crt|cccl|runtime|cuobjdump|nvdisasm)|nvvm)",
-    "cuda": r"nvidia-(?!cutlass|cudnn-frontend|ml-py|cublas).*",
-    "torch": r"torch|nvidia-cublas",
+    "math": r"nvidia-cu(fft|rand|solver|sparse)",
+    "cublas": r"nvidia-cublas",
+    "cudnn": r"nvidia-cudnn-cu\d+",
+    "cuda": r"nvidia-(?!cutlass|cudnn-frontend|ml-py).*",
+    "torch": r"torch",
+    "triton": r"triton",
     "libraries": r"(?!vllm$|flashinfer-).*",
     "engines": r".*",
 }

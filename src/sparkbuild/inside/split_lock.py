@@ -8,8 +8,8 @@ from pathlib import Path
 from .layout import layer_of
 
 
-def main(lock_path: str, folder: str) -> None:
-    lock = json.loads(Path(lock_path).read_bytes())
+def split(text: bytes) -> dict[str, str]:
+    lock = json.loads(text)
     files: dict[str, str] = defaultdict(str)
     for kind in ("wheels", "tools"):
         for architecture, wheels in lock[kind].items():
@@ -17,9 +17,12 @@ def main(lock_path: str, folder: str) -> None:
                 group = layer_of(wheel["name"]) if kind == "wheels" else kind
                 line = "{name}=={version} --hash=sha256:{sha256}\n".format_map(wheel)
                 files[f"{group}-{architecture}.txt"] += line
-    files |= {f"{name}.json": json.dumps(source) for name, source in lock["sources"].items()}
+    return files | {f"{name}.json": json.dumps(source) for name, source in lock["sources"].items()}
+
+
+def main(lock_path: str, folder: str) -> None:
     Path(folder).mkdir(parents=True)
-    for name, text in files.items():
+    for name, text in split(Path(lock_path).read_bytes()).items():
         Path(folder, name).write_text(text)
 
 

@@ -108,6 +108,11 @@ def requests(recipe: Recipe, serving: bool) -> list[Request]:
     return [request for request in made if not _record(recipe, request).exists()]
 
 
+def questions(recipe: Recipe, serving: bool, trusted: bool) -> list[str]:
+    """What `require` would ask."""
+    return [] if trusted else [request.what for request in requests(recipe, serving)]
+
+
 def _record(recipe: Recipe, request: Request) -> Path:
     agreed = repr((str(recipe.files[0].resolve()), request)).encode()
     return paths.state() / "consents" / hashlib.sha256(agreed).hexdigest()

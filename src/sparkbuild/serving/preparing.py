@@ -34,7 +34,7 @@ def nodes_of(deployment: Deployment) -> Iterator[list[Node]]:
 def _report(deployment: Deployment, survey: Survey) -> reports.Report | None:
     image = survey.here and survey.here.facts["image"]
     return (
-        reports.remembered(deployment.builds[-1], image["id"])
+        reports.remembered(deployment.builds[-1].contents, image["id"])
         if image and deployment.builds
         else None
     )
