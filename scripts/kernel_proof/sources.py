@@ -45,8 +45,8 @@ def prepare(folder: Path) -> None:
     """Each CUTLASS as `stock-VERSION` and `patched-VERSION`, vLLM's `csrc`, and `flashinfer`."""
     # Only this needs sparkbuild's dependencies, and the GPU's machine may not have them.
     from sparkbuild import downloads
-    from sparkbuild.inside import fetch, layout
-    from sparkbuild.locking.creating import CUTLASS_CARRIERS
+    from sparkbuild.inside import fetch
+    from sparkbuild.locking.cutlass import cutlass_source
     from sparkbuild.network import read_network
     from sparkbuild.recipe.loader import load_recipe
 
@@ -69,10 +69,8 @@ def prepare(folder: Path) -> None:
         unpack(wheel, f"flashinfer/{part}", f"flashinfer/{part}")
     patch("flashinfer/sm120-k64-tiles", folder)
     for version, patches in PATCHES.items():
-        carrier = downloads.identify(
-            "flashinfer-python", CUTLASS_CARRIERS[version], ".whl", network
-        )
-        unpack(carrier, layout.INSTALLED_TREES["flashinfer-cutlass"], f"stock-{version}")
+        source = cutlass_source(version, network)
+        unpack(source.model_dump(), source.folder, f"stock-{version}")
         tree = shutil.copytree(folder / f"stock-{version}", folder / f"patched-{version}")
         for name in patches:
             patch(f"cutlass/{name}", tree)

@@ -40,10 +40,12 @@ def cached(locked: Mapping[str, str], network: Network) -> Path:
 def identify(name: str, version: str, suffix: str, network: Network) -> dict[str, str]:
     """Find a release's file with this suffix, and return what a lock says of it."""
     with _explained(f"{name} {version}", network):
-        session, links = fetch.find(name, version, network.variables())
-        link = next((link for link in links if link.filename.endswith(suffix)), None)
-        if link is None:
+        session, found = fetch.find(name, version, network.variables())
+        package = next((each for each in found if each.link.filename.endswith(suffix)), None)
+        if package is None:
             raise fetch.FetchError(f"no package index that answered offers its {suffix} file")
+        link = package.link
         digest = (link.hash_option or {}).get("sha256", [""])[0]
         digest = digest or fetch.download(session, link, Path(os.devnull))
+    version = str(package.version) if version == fetch.LATEST else version
     return {"name": name, "version": version, "file": link.filename, "sha256": digest}

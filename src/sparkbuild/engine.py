@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from sparkbuild.errors import HostError, PrerequisiteError
 
 OLDEST_API = Version("1.42")  # Docker 23, the first whose BuildKit has heredocs and COPY --link.
 SCRATCH_LABEL = "sparkbuild.scratch"
+Event = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Image:
     platform: str
     size: int
     labels: Mapping[str, str]
+    layers: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,14 @@ class CacheRecord:
     description: str
     in_use: bool
     in_an_image: bool
+
+
+def _events(transfer: Callable[..., Iterator[Event]]) -> Iterator[Event]:
+    """A failure before the first event comes as a status, and any later one as an event."""
+    try:
+        yield from transfer(stream=True, decode=True)
+    except APIError as error:
+        yield {"error": str(error.explanation)}
 
 
 class Engine:
@@ -61,6 +72,13 @@ class Engine:
         here = self._info["Name"] == os.uname().nodename and os.access(folder, os.F_OK)
         return folder if here else None
 
+    @property
+    def insecure_registries(self) -> tuple[list[str], list[str]]:
+        """Hosts, and ranges of addresses."""
+        settings = self._info["RegistryConfig"]
+        hosts = [host for host, index in settings["IndexConfigs"].items() if not index["Secure"]]
+        return hosts, settings.get("InsecureRegistryCIDRs") or []
+
     def image(self, name: str) -> Image | None:
         try:
             found = self._api.inspect_image(name)
@@ -73,6 +91,7 @@ class Engine:
             platform=f"{found['Os']}/{found['Architecture']}",
             size=found["Size"],
             labels=(found.get("Config") or {}).get("Labels") or {},
+            layers=tuple(found["RootFS"].get("Layers") or ()),
         )
 
     def images(self, label: str) -> list[Image]:
@@ -86,6 +105,15 @@ class Engine:
             return str(self._api.inspect_distribution(reference)["Descriptor"]["digest"])
         except APIError:
             return None
+
+    def layer_sizes(self, image: str) -> list[int]:
+        return [step["Size"] for step in self._api.history(image)]
+
+    def push(self, name: str) -> Iterator[Event]:
+        return _events(partial(self._api.push, name))
+
+    def pull(self, name: str) -> Iterator[Event]:
+        return _events(partial(self._api.pull, name))
 
     def tag(self, image: str, name: str) -> None:
         repository, _, tag = name.rpartition(":")

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from sparkbuild import terminal
-from sparkbuild.cli import images, servers
+from sparkbuild.cli import images, registries, servers
 from sparkbuild.cli.shared import BARE_VALUES
 from sparkbuild.errors import INTERRUPTED, HostError, RecipeError, SparkbuildError
 
@@ -26,6 +26,7 @@ app = typer.Typer(
 )
 
 app.add_typer(images.app)
+app.add_typer(registries.app)
 app.add_typer(servers.app)
 
 

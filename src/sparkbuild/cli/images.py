@@ -14,12 +14,19 @@ from sparkbuild.cli.shared import (
     Json,
     Network,
     Platform,
+    PullFrom,
     Recipe,
+    Summary,
     Trust,
     Verify,
 )
 
 app = typer.Typer()
+
+Release = Annotated[
+    str | None,
+    typer.Option(metavar="VERSION", help="Try this release, or latest, instead of the locked one."),
+]
 
 
 @app.command(epilog="Example: sparkbuild recipes")
@@ -54,14 +61,20 @@ def lock(
     lock(recipe, upgrade, network, trust, json)
 
 
-@app.command(epilog="Example: sparkbuild patches -r qwen35-122b")
+@app.command(epilog="Example: sparkbuild patches -r qwen35-122b --vllm latest")
 def patches(
-    recipe: Recipe = DEFAULT_RECIPE, platform: Platform = SPARK, json: Json = False
+    recipe: Recipe = DEFAULT_RECIPE,
+    platform: Platform = SPARK,
+    vllm: Release = None,
+    flashinfer: Release = None,
+    cutlass: Release = None,
+    summary: Summary = None,
+    json: Json = False,
 ) -> None:
     """Say of each patch: applies, already upstream, or conflicts."""
     from sparkbuild.commands.patches import patches
 
-    patches(recipe, platform, json)
+    patches(recipe, platform, vllm, flashinfer, cutlass, summary, json)
 
 
 @app.command(epilog="Example: sparkbuild render -r qwen35-122b --context build-context")
@@ -90,6 +103,7 @@ def build(
         typer.Option("--tag", "-t", help="One more name for the image; may be repeated."),
     ] = None,
     network: Network = None,
+    pull_from: PullFrom = None,
     verify: Verify = True,
     copy_to: Annotated[
         list[str] | None,
@@ -105,7 +119,9 @@ def build(
     from sparkbuild.commands.build import build
 
     hosts = None if copy_to == [BARE_VALUES["--copy-to"]] else copy_to or []
-    build(recipe, platform, base, tag or [], network, verify, hosts, trust, dry_run, json)
+    build(
+        recipe, platform, base, tag or [], network, pull_from, verify, hosts, trust, dry_run, json
+    )
 
 
 @app.command(epilog="Example: sparkbuild verify -r qwen35-122b --only gate")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from sparkbuild.cli.shared import Base, DryRun, Json, Network, Trust, Verify
+from sparkbuild.cli.shared import Base, DryRun, Json, Network, PullFrom, Trust, Verify
 from sparkbuild.serving.options import CAN_BE_IGNORED, Options
 
 # Our short names for vLLM's flags.
@@ -167,6 +167,7 @@ def launch(
     platform: Platform = None,
     base: Base = None,
     network: Network = None,
+    pull_from: PullFrom = None,
     verify: Verify = True,
     dry_run: DryRun = False,
     json: Json = False,

@@ -1,5 +1,6 @@
 """Options that several commands have."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -20,6 +21,15 @@ Network = Annotated[
     Literal["default", "host", "none"] | None,
     typer.Option(envvar="SPARKBUILD_NETWORK", help="The network of the build's steps."),
 ]
+PullFrom = Annotated[
+    str | None,
+    typer.Option(
+        envvar="SPARKBUILD_PULL_FROM",
+        metavar="REGISTRY/REPO",
+        help="Take the image from there, if it is published there, and build none.",
+    ),
+]
+Summary = Annotated[Path | None, typer.Option(help="Also append the result here, as Markdown.")]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Agree to all that an imported recipe asks for.")
 ]

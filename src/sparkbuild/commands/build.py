@@ -2,7 +2,7 @@
 
 from sparkbuild import terminal
 from sparkbuild.cluster import remembered, ssh
-from sparkbuild.commands.verify import report_json, show_report
+from sparkbuild.commands.verify import show_report
 from sparkbuild.engine import connect
 from sparkbuild.errors import UsageError
 from sparkbuild.image import disk, last_built
@@ -12,6 +12,7 @@ from sparkbuild.image.reports import refuse_failures
 from sparkbuild.image.verification import checks_for
 from sparkbuild.recipe import consent
 from sparkbuild.recipe.loader import load_recipe
+from sparkbuild.registry import names
 
 
 def _full_tag(tag: str) -> str:
@@ -47,6 +48,7 @@ def build(
     base: str | None,
     extra_tags: list[str],
     network_mode: str | None,
+    pull_from: str | None,
     verify: bool,
     copy_to: list[str] | None,  # None for the remembered nodes.
     trusted: bool,
@@ -56,6 +58,7 @@ def build(
     recipe = load_recipe(name)
     plan = make_plan(recipe, platform, base)
     readable, extra_tags = plan.readable_tag(recipe), [*map(_full_tag, extra_tags)]
+    source = names.parse(pull_from, "--pull-from") if pull_from else None
     hosts = remembered.cluster() if copy_to is None else ssh.parse_hosts(copy_to)
     if copy_to is None and not hosts:
         raise UsageError("no nodes are remembered yet", "Name them: --copy-to a,b")
@@ -67,10 +70,16 @@ def build(
         )
     if dry_run:
         asked = consent.questions(recipe, serving=False, trusted=trusted)
-        _show_plan(plan, tags, verify, {"copy_to": hosts, "consent": asked}, as_json)
+        extras = {"pull_from": [str(source)] if source else [], "copy_to": hosts, "consent": asked}
+        _show_plan(plan, tags, verify, extras, as_json)
         return
     consent.require(recipe, serving=False, trusted=trusted)
     with connect() as engine:
+        pulled = False
+        if source:
+            from sparkbuild.publishing import pulling
+
+            pulled = pulling.take(plan, source, engine)
         outcome = ensure_image(plan, readable, tags, engine, network_mode, verify)
     report = outcome.report
     good = report is None or report.passed
@@ -91,11 +100,12 @@ def build(
                 "id": outcome.image.id,
                 "size": outcome.image.size,
                 "built": outcome.built,
+                "pulled": pulled,
                 "changed": outcome.changed,
                 "seconds": {stage: round(took, 1) for stage, took in outcome.seconds.items()},
                 "log": outcome.log,
                 "copied_bytes": sent,
-                "verification": report and report_json(report),
+                "verification": report and report.as_json(),
             }
         )
     elif report and outcome.seconds:
@@ -106,5 +116,6 @@ def build(
         state = "verified" if report else "not verified"
         facts = f"{terminal.gigabytes(outcome.image.size)}, {state}"
         also = f", also tagged {', '.join(tags)}" if tags else ""
-        terminal.notice(f"{'Built' if outcome.built else 'Up to date'}: {facts}{also}")
+        done = "Built" if outcome.built else "Pulled" if pulled else "Up to date"
+        terminal.notice(f"{done}: {facts}{also}")
         terminal.result(image)

@@ -12,10 +12,6 @@ from sparkbuild.image.reports import Report, refuse_failures
 from sparkbuild.recipe.loader import load_recipe
 
 
-def report_json(report: Report) -> dict[str, object]:
-    return {"passed": report.passed, **report.model_dump()}
-
-
 def show_report(report: Report) -> None:
     rows = [[c.name, "passed" if c.passed else "FAILED", c.summary] for c in report.checks]
     terminal.table(["Check", "Result", "Found"], rows)
@@ -61,7 +57,7 @@ def verify(
     if gpu and report.passed:
         report = Report(image_id=image.id, checks=[*report.checks, self_test.run_on_gpu(tag)])
     if as_json:
-        terminal.result_json({"image": tag, **report_json(report)})
+        terminal.result_json({"image": tag, **report.as_json()})
     else:
         show_report(report)
     refuse_failures(report, tag)

@@ -1,15 +1,18 @@
 """From a plan to a tagged image. An image gets its tags only after it passes verification."""
 
 import json
+import os
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from pathlib import Path
 
-from sparkbuild import terminal
+from sparkbuild import paths, terminal
 from sparkbuild.engine import Engine, Image
 from sparkbuild.errors import BuildError
 from sparkbuild.image import buildkit, disk, reports, verification
 from sparkbuild.image.plan import INPUTS_LABEL, Plan, changed_inputs
+from sparkbuild.image.stages import Seed
 from sparkbuild.network import read_network
 
 BASE_LABEL = "org.opencontainers.image.base.digest"
@@ -25,12 +28,39 @@ class Outcome:
     seconds: dict[str, float] = field(default_factory=dict)
 
 
+def origin_labels() -> dict[str, str]:
+    """The repository and commit that GitHub Actions or GitLab CI is building."""
+    ci = os.environ.get
+    on_github = ci("GITHUB_REPOSITORY") and f"{ci('GITHUB_SERVER_URL')}/{ci('GITHUB_REPOSITORY')}"
+    found = {
+        "org.opencontainers.image.source": on_github or ci("CI_PROJECT_URL"),
+        "org.opencontainers.image.revision": ci("GITHUB_SHA") or ci("CI_COMMIT_SHA"),
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def _adoption(image: Image) -> Path:
+    return paths.state() / "adopted" / image.id.partition(":")[2]
+
+
+def adopt(name: str, engine: Engine) -> None:
+    """Note that an image's base came from a registry with it, and is not the local one."""
+    if image := engine.image(name):
+        _adoption(image).parent.mkdir(parents=True, exist_ok=True)
+        _adoption(image).touch()
+
+
 def _current(name: str, plan: Plan, engine: Engine) -> Image | None:
     """The image under this name, unless the base that it was built on has been replaced."""
     image, base = engine.image(name), buildkit.local_base(plan, engine)
     if image is None or image.labels.get(INPUTS_LABEL) != json.dumps(plan.inputs):
         return None
-    return None if base and base.digest != image.labels.get(BASE_LABEL) else image
+    replaced = base and base.digest != image.labels.get(BASE_LABEL)
+    return None if replaced and not _adoption(image).exists() else image
+
+
+def existing(plan: Plan, engine: Engine) -> Image | None:
+    return _current(plan.image, plan, engine) or _current(plan.unverified_image, plan, engine)
 
 
 def _what_changed(plan: Plan, readable_tag: str, engine: Engine) -> list[str]:
@@ -43,27 +73,36 @@ def _what_changed(plan: Plan, readable_tag: str, engine: Engine) -> list[str]:
     return changed or ["the order of the patches or mods, or sparkbuild's own build steps, changed"]
 
 
-def _build(plan: Plan, readable_tag: str, engine: Engine, network_mode: str | None) -> Outcome:
+def _build(
+    plan: Plan, readable_tag: str, engine: Engine, network_mode: str | None, seed: Seed | None
+) -> Outcome:
     from sparkbuild.image import verdicts  # Slow to import, and an up-to-date image needs none.
 
     start = time.monotonic()
     changed = _what_changed(plan, readable_tag, engine)
     terminal.notice(f"Building {plan.image}" + (f": {'; '.join(changed)}" if changed else ""))
-    base, network = buildkit.find_base(plan, engine), read_network()
+    base = own_base = buildkit.find_base(plan, engine)
+    network = read_network()
     if not plan.derived:
-        disk.check_disk(plan, engine)
+        disk.check_disk(plan, engine, seed)
         verdicts.refuse_conflicts(verdicts.judge(plan, network))
+    output = ["--load", f"--tag={plan.unverified_image}"]
+    if seed:
+        base = buildkit.Base(seed.base_digest, local=True)
+        output.append(f"--build-context={seed.stage}=docker-image://{seed.reference}")
     labels = {
+        **origin_labels(),
         INPUTS_LABEL: json.dumps(plan.inputs),
         BASE_LABEL: base.digest,
         "org.opencontainers.image.base.name": plan.base.partition("@")[0],
         "org.opencontainers.image.created": datetime.now(UTC).isoformat(timespec="seconds"),
     }
-    output = ["--load", f"--tag={plan.unverified_image}"]
     output += [f"--label={name}={value}" for name, value in labels.items()]
     log = buildkit.run(plan, engine, base, network, network_mode, output)
     if (image := engine.image(plan.unverified_image)) is None:
         raise BuildError("the image was removed as soon as it was built", "Build again.")
+    if seed and seed.base_digest != own_base.digest:
+        adopt(image.id, engine)
     return Outcome(image, True, changed, str(log), seconds={"build": time.monotonic() - start})
 
 
@@ -84,6 +123,7 @@ def ensure_image(
     engine: Engine,
     network_mode: str | None,
     verify: bool,
+    seed: Seed | None = None,
 ) -> Outcome:
     """Build if need be, verify if asked, then give the image its content tag and `tags`."""
     if image := _current(plan.image, plan, engine):
@@ -92,8 +132,10 @@ def ensure_image(
             _tag(image, plan, tags, engine)
             return Outcome(image, report=report)
     with buildkit.one_at_a_time():
-        image = _current(plan.image, plan, engine) or _current(plan.unverified_image, plan, engine)
-        outcome = Outcome(image) if image else _build(plan, readable_tag, engine, network_mode)
+        image = existing(plan, engine)
+        outcome = (
+            Outcome(image) if image else _build(plan, readable_tag, engine, network_mode, seed)
+        )
         if verify:
             start = time.monotonic()
             outcome.report = reports.remembered(plan.contents, outcome.image.id)

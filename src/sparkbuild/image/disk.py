@@ -1,12 +1,14 @@
 """Whether the build fits on disk."""
 
+import json
 import shutil
 from pathlib import Path
 
 from sparkbuild import paths, terminal
 from sparkbuild.engine import Engine
 from sparkbuild.errors import PrerequisiteError
-from sparkbuild.image.plan import Plan
+from sparkbuild.image.plan import INPUTS_LABEL, Plan
+from sparkbuild.image.stages import Seed
 from sparkbuild.inside.jobs import GIB
 
 UNPACKED_PER_WHEEL_BYTE = 2.2
@@ -31,13 +33,27 @@ def disk_needed(plan: Plan, big_layers_cached: bool) -> int:
     return int(2 * UNPACKED_PER_WHEEL_BYTE * wheels) + DISK_FOR_THE_SYSTEM
 
 
-def check_disk(plan: Plan, engine: Engine) -> None:
-    if (folder := engine.local_folder) is None:
-        return
-    needed = disk_needed(plan, big_layers_marker(plan, engine).exists())
-    if (free := shutil.disk_usage(folder).free) < needed:
+def _require(needed: int, action: str, engine: Engine) -> None:
+    if (folder := engine.local_folder) and (free := shutil.disk_usage(folder).free) < needed:
         raise PrerequisiteError(
-            f"the build needs {terminal.gigabytes(needed)} in {folder}, "
+            f"the {action} needs {terminal.gigabytes(needed)} in {folder}, "
             f"and {terminal.gigabytes(free)} is free",
             "Free some space; 'sparkbuild prune --cache' removes what earlier builds left.",
         )
+
+
+def check_disk(plan: Plan, engine: Engine, seed: Seed | None = None) -> None:
+    if seed:
+        held = (seed.top_layer in image.layers for image in engine.images(INPUTS_LABEL))
+        cached = seed.has_wheels and any(held)
+    else:
+        cached = big_layers_marker(plan, engine).exists()
+    _require(disk_needed(plan, cached), "build", engine)
+
+
+def check_pull(plan: Plan, compressed: int, engine: Engine) -> None:
+    """An engine can hold every layer packed and unpacked at once."""
+    earlier = (json.loads(image.labels[INPUTS_LABEL]) for image in engine.images(INPUTS_LABEL))
+    cached = plan.inputs["wheels"] in (inputs.get("wheels") for inputs in earlier)
+    whole = int((1 + UNPACKED_PER_WHEEL_BYTE) * compressed)
+    _require(DISK_FOR_SMALL_LAYERS if cached else whole, "pull", engine)

@@ -11,10 +11,12 @@ from sparkbuild.engine import CacheRecord, Engine, Image
 from sparkbuild.image import disk
 from sparkbuild.image.plan import INPUTS_LABEL, REPOSITORY, is_content_tag, kernel_cache_name
 
+SEED_TAG = "sparkbuild-seed"  # In no registry. It marks the layers that a build pulled as ours.
 # How BuildKit describes the steps of Dockerfile.j2: by their command, or else by their stage.
 OUR_STEP = re.compile(
     r"^mount / from exec .*[ ,]/sparkbuild(/inside/|/native|/cutlass| && python3)"
-    r"|^\[(linux/\S+ )?sparkbuild-\w+ "
+    r"|^\[(linux/\S+ )?sparkbuild-[\w-]+ "
+    rf"|^pulled from \S+:{SEED_TAG}@"
 )
 
 
@@ -34,7 +36,8 @@ def stale_records(records: list[CacheRecord], everything: bool) -> list[str]:
     order = [*TopologicalSorter({r.id: children[r.id] for r in records}).static_order()]
     layers: set[str] = set()
     for record in (by_id[name] for name in reversed(order)):
-        if "sparkbuild-packages" in record.description or layers.intersection(record.parents):
+        is_layer = re.search(f"sparkbuild-packages|{SEED_TAG}", record.description)
+        if is_layer or layers.intersection(record.parents):
             layers.add(record.id)
     ours = (r for r in map(by_id.__getitem__, order) if OUR_STEP.search(r.description))
     return [

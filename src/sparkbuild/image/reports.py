@@ -27,6 +27,9 @@ class Report(Strict):
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
 
+    def as_json(self) -> dict[str, object]:
+        return {"passed": self.passed, **self.model_dump()}
+
 
 def check_files(contents: Contents) -> dict[str, bytes]:
     """The checks come from here and not from the image, so that a mod cannot weaken them."""

@@ -53,7 +53,10 @@ def _verdict(patch: Patch, version: str, folder: Path) -> patching.Verdict:
     in_range = SpecifierSet(patch.versions).contains(version, prereleases=True)
     if in_range or verdict.verdict == patching.UPSTREAM:
         return verdict
-    return patching.Verdict(patching.CONFLICTS, f"it is for {patch.project} {patch.versions}")
+    tried = verdict.detail or "its diff does apply"
+    return patching.Verdict(
+        patching.CONFLICTS, f"it is for {patch.project} {patch.versions}; {tried}"
+    )
 
 
 def _judge_tree(tree: str, plan: Plan, network: Network) -> Iterator[Finding]:

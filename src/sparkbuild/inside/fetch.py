@@ -16,6 +16,8 @@ import unearth
 from unearth.auth import MultiDomainBasicAuth
 from unearth.fetchers import PyPIClient
 
+LATEST = "latest"
+
 
 class FetchError(Exception):
     pass
@@ -23,8 +25,11 @@ class FetchError(Exception):
 
 def find(
     name: str, version: str, settings: Mapping[str, str]
-) -> tuple[PyPIClient, list[unearth.Link]]:
-    """Every file of a release. `settings` holds pip's variables, and SSL_CERT_FILE."""
+) -> tuple[PyPIClient, list[unearth.Package]]:
+    """Every file of a release, or of all, the newest first.
+
+    `settings` holds pip's variables, and SSL_CERT_FILE.
+    """
     bundle = settings.get("SSL_CERT_FILE")
     session = PyPIClient(
         trusted_hosts=settings.get("PIP_TRUSTED_HOST", "").split(),
@@ -40,8 +45,9 @@ def find(
         finder.add_index_url(url)
     indexes = [source["url"] for source in finder.sources]
     session.auth = MultiDomainBasicAuth(prompting=False, index_urls=indexes)
-    matches = finder.find_matches(f"{name}=={version}", allow_yanked=True, allow_prereleases=True)
-    return session, [package.link for package in matches]
+    named = version != LATEST
+    wanted = f"{name}=={version}" if named else name
+    return session, list(finder.find_matches(wanted, allow_yanked=named, allow_prereleases=named))
 
 
 def download(session: PyPIClient, link: unearth.Link, target: Path) -> str:
@@ -56,8 +62,8 @@ def download(session: PyPIClient, link: unearth.Link, target: Path) -> str:
 
 
 def fetch(locked: Mapping[str, str], target: Path, settings: Mapping[str, str]) -> None:
-    session, links = find(locked["name"], locked["version"], settings)
-    link = next((link for link in links if link.filename == locked["file"]), None)
+    session, found = find(locked["name"], locked["version"], settings)
+    link = next((each.link for each in found if each.link.filename == locked["file"]), None)
     if link is None:
         raise FetchError(f"no package index that answered offers {locked['file']}")
     if (digest := download(session, link, target)) != locked["sha256"]:

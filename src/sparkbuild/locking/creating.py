@@ -1,32 +1,24 @@
 """Putting a lock together: wheels, sources, the base's digest and vLLM's own interface."""
 
-import zipfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sparkbuild import downloads, terminal
 from sparkbuild.engine import Engine
-from sparkbuild.errors import HostError, UsageError
+from sparkbuild.errors import UsageError
 from sparkbuild.image import buildkit, disk
 from sparkbuild.image.plan import PLATFORMS, make_plan
-from sparkbuild.image.verdicts import cutlass_version
-from sparkbuild.inside.layout import INSTALLED_TREES
+from sparkbuild.locking.cutlass import carrier_of, cutlass_source
 from sparkbuild.locking.resolving import Resolver, refuse_known_faults
 from sparkbuild.network import Network, read_network
 from sparkbuild.recipe.loader import Recipe
 from sparkbuild.recipe.lockfile import FORMAT, Interface, Lock, Source, Sources
 from sparkbuild.recipe.model import Pins
 
-# No registry has current CUTLASS headers as a package of their own. These FlashInfer releases
-# carry them, and locking reads version.h to make sure.
-CUTLASS_CARRIERS = {"4.4.2": "0.6.9", "4.5.0": "0.7.3", "4.9.0": "0.7.8.post1"}
-
 
 def refuse_impossible(pins: Pins) -> None:
     refuse_known_faults(pins.packages)
-    if pins.cutlass not in CUTLASS_CARRIERS:
-        remedy = f"Choose {' or '.join(CUTLASS_CARRIERS)}."
-        raise UsageError(f"no known package carries CUTLASS {pins.cutlass}", remedy)
+    carrier_of(pins.cutlass)
     for package, key in {"vllm": "vllm", "flashinfer-python": "flashinfer"}.items():
         if package in pins.packages:
             raise UsageError(f"build.packages cannot pin {package}", f"Set build.{key} instead.")
@@ -34,18 +26,9 @@ def refuse_impossible(pins: Pins) -> None:
 
 def _sources(pins: Pins, network: Network) -> Sources:
     sdist = downloads.identify("vllm", pins.vllm, ".tar.gz", network)
-    carrier = downloads.identify(
-        "flashinfer-python", CUTLASS_CARRIERS[pins.cutlass], ".whl", network
-    )
-    folder = INSTALLED_TREES["flashinfer-cutlass"]
-    with zipfile.ZipFile(downloads.cached(carrier, network)) as wheel:
-        found = cutlass_version(lambda name: wheel.read(f"{folder}/{name}"))
-    if found != pins.cutlass:
-        message = f"{carrier['file']} holds CUTLASS {found}, not {pins.cutlass}"
-        raise HostError(message, "Check which index served it.")
     return Sources(
         vllm=Source(**sdist, folder=f"{sdist['file'].removesuffix('.tar.gz')}/csrc"),
-        cutlass=Source(**carrier, folder=folder),
+        cutlass=cutlass_source(pins.cutlass, network),
     )
 
 

@@ -14,7 +14,7 @@ from sparkbuild.cluster.transfer import SPARE_BYTES, Peer
 from sparkbuild.errors import PrerequisiteError, SparkbuildError
 from sparkbuild.image.plan import is_content_tag
 from sparkbuild.inside import layout
-from sparkbuild.inside.verify.binaries import DRIVERS
+from sparkbuild.inside.verify.drivers import DRIVERS
 from sparkbuild.node import containers
 from sparkbuild.serving import memory
 from sparkbuild.serving.deployment import Deployment
@@ -222,7 +222,8 @@ def _disk(deployment: Deployment, peer: Peer, survey: Survey) -> Iterator[Verdic
 def _image(deployment: Deployment, peer: Peer, survey: Survey) -> Iterator[Verdict]:
     name, original = deployment.image, image_source(survey)
     if original is None or original.facts["image"] is None:
-        yield "image", "note", f"{name} will be {'built' if deployment.builds else 'pulled'}", ""
+        made = f"pulled from {deployment.pull_from}, or built" if deployment.pull_from else "built"
+        yield "image", "note", f"{name} will be {made if deployment.builds else 'pulled'}", ""
     elif transfer.holds(peer, original.facts["image"]):
         yield "image", "ok", name, ""
     elif peer.facts["image"] is None or is_content_tag(name):

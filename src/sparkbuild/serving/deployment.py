@@ -23,6 +23,7 @@ from sparkbuild.recipe.serving import (
     nodes_needed,
     variable_refusal,
 )
+from sparkbuild.registry import names
 from sparkbuild.serving import arguments, assets, memory
 from sparkbuild.serving.arguments import Settings
 from sparkbuild.serving.options import CAN_BE_IGNORED, Options
@@ -43,6 +44,7 @@ class Deployment:
     platform: str
     base: str | None
     builds: list[Plan]  # Each on top of the one before.
+    pull_from: names.Repository | None
     foreign_image: str | None
     assets: list[assets.Asset]  # The model first.
     settings: Settings  # vLLM's, without those that differ between nodes.
@@ -284,6 +286,7 @@ def decide(options: Options, blockers: list[str] | None = None) -> Deployment:
         builds=_builds(
             make_plan(recipe, platform, base), foreign, _added_mods(recipe, options, blockers), ray
         ),
+        pull_from=names.parse(options.pull_from, "--pull-from") if options.pull_from else None,
         foreign_image=foreign,
         assets=files,
         settings=settings,

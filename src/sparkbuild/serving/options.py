@@ -23,6 +23,7 @@ class Options:
     image: str | None = None
     platform: str | None = None
     base: str | None = None
+    pull_from: str | None = None
     mods: Sequence[str] = ()
     name: str | None = None
     env: Sequence[str] = ()

@@ -78,6 +78,10 @@ def _build(deployment: Deployment, network_mode: str | None, verify: bool) -> No
 
     with connect() as engine:
         for plan in deployment.builds:
+            if deployment.pull_from:
+                from sparkbuild.publishing import pulling
+
+                pulling.take(plan, deployment.pull_from, engine)
             readable = plan.readable_tag(deployment.recipe)
             tags = [readable] if verify and not plan.derived else []
             outcome = ensure_image(plan, readable, tags, engine, network_mode, verify)

@@ -2,17 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from pathlib import Path
 
 from .. import patching
 from ..layout import OVERLAY, SITE
-from . import OUR_KERNEL_PATCH, OUR_TILES_PATCH, fatbin, image
+from . import OUR_KERNEL_PATCH, OUR_TILES_PATCH, drivers, fatbin, image
 from .image import Found, require, require_none
 
 # bf16 and fp16, each plain and swapped; and the self-test's copy of each tile.
 OUR_GEMMS = {OUR_KERNEL_PATCH: 4, OUR_TILES_PATCH: 3}
-# The first driver branch for each CUDA release, from NVIDIA's release notes.
-DRIVERS = {(13, 0): 580, (13, 1): 590, (13, 2): 595}
 # vLLM cannot serve on a GPU for which these have nothing.
 ESSENTIAL = ("torch/lib/libtorch_cuda.so", "vllm/_C*.so", "vllm/_moe_C*.so")
 
@@ -55,41 +52,23 @@ def kernels() -> Found:
     return summary, {"targets": targets, "tensor_core_instructions": each, "cutlass": cutlass}
 
 
-def chosen_code(library: Path, capability: int) -> Counter[fatbin.Code]:
-    """What the driver would take from each unit: machine code if any runs, else PTX."""
-    chosen: Counter[fatbin.Code] = Counter()
-    for unit in fatbin.units(library):
-        if usable := [code for code in unit if code.runs_on(capability)]:
-            chosen[max(usable, key=lambda c: (not c.ptx, len(c.arch.rstrip("af")), c.arch))] += 1
-    return chosen
-
-
-def _label(code: fatbin.Code) -> str:
-    return f"PTX {code.ptx[0]}.{code.ptx[1]}" if code.ptx else code.arch
-
-
 def components() -> Found:
     capability = image.capability()
     libraries = [path for path in SITE.rglob("*.so*") if path.is_file() and not path.is_symlink()]
-    chosen = {path: chosen_code(path, capability) for path in libraries}
+    chosen = {path: fatbin.chosen_code(path, capability) for path in libraries}
     for pattern in ESSENTIAL:
         native = (code for path in SITE.glob(pattern) for code in chosen[path] if not code.ptx)
         require(any(native), f"{pattern} has no machine code that runs on capability {capability}")
 
     facts: dict[str, Counter[str]] = defaultdict(Counter)
     by_component = defaultdict(set)
-    cuda = tuple(map(int, image.build()["cuda"].split(".")))
-    cause = "the CUDA toolchain"
-    for path, codes in sorted(chosen.items()):
-        name = path.relative_to(SITE)
+    named = {str(path.relative_to(SITE)): codes for path, codes in sorted(chosen.items())}
+    for name, codes in named.items():
+        component = "ours" if SITE / name == OVERLAY else name.partition("/")[0]
         for code, count in codes.items():
-            facts[str(name)][_label(code)] += count
-            by_component["ours" if path == OVERLAY else name.parts[0]].add(_label(code))
-            # PTX ISA 9.x came with CUDA 13.x, and a driver cannot read newer PTX than its own.
-            if code.ptx and (needed := (code.ptx[0] + 4, code.ptx[1])) > cuda:
-                cuda, cause = needed, f"{_label(code)} in {name}"
-    release, driver = f"{cuda[0]}.{cuda[1]}", DRIVERS.get((cuda[0], cuda[1]))
+            facts[name][str(code)] += count
+            by_component[component].add(str(code))
+    floor = drivers.floor(image.build()["cuda"], named)
     archs = "; ".join(f"{name}: {', '.join(sorted(has))}" for name, has in by_component.items())
-    floor = f"driver {driver} or newer" if driver else f"a driver for CUDA {release}"
-    summary = f"needs {floor}, for {cause}. {archs}"
-    return summary, {"oldest_driver": driver, "cuda": release, "units": facts}
+    summary = f"needs {floor}, for {floor.cause}. {archs}"
+    return summary, {"oldest_driver": floor.driver, "cuda": floor.release, "units": facts}

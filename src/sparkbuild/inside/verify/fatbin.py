@@ -5,6 +5,7 @@ cuobjdump lists the same, but not which PTX has machine code beside it, and it r
 
 import mmap
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,9 @@ SUFFIXES = {1 << 20: "a", 1 << 21: "f"}
 class Code:
     arch: str
     ptx: tuple[int, int] | None  # The PTX ISA's version; None for machine code.
+
+    def __str__(self) -> str:
+        return f"PTX {self.ptx[0]}.{self.ptx[1]}" if self.ptx else self.arch
 
     def runs_on(self, capability: int) -> bool:
         if self.ptx and self.arch[-1].isdigit():
@@ -64,3 +68,12 @@ def units(library: Path) -> list[list[Code]]:
                 found.append(list(_entries(elf, start, start + size)))
                 position = start + size
     return found
+
+
+def chosen_code(library: Path, capability: int) -> Counter[Code]:
+    """What the driver would take from each unit: machine code if any runs, else PTX."""
+    chosen: Counter[Code] = Counter()
+    for unit in units(library):
+        if usable := [code for code in unit if code.runs_on(capability)]:
+            chosen[max(usable, key=lambda c: (not c.ptx, len(c.arch.rstrip("af")), c.arch))] += 1
+    return chosen

@@ -1,0 +1,148 @@
+"""`publish`."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sparkbuild import terminal
+from sparkbuild.commands import summary
+from sparkbuild.engine import connect
+from sparkbuild.errors import UsageError
+from sparkbuild.image import building, buildkit, reports
+from sparkbuild.image.plan import Plan, make_plan
+from sparkbuild.publishing import publication, seeds, tags
+from sparkbuild.publishing.publication import Publication, content_tag
+from sparkbuild.recipe import consent
+from sparkbuild.recipe.loader import Recipe, load_recipe
+from sparkbuild.registry import names
+from sparkbuild.registry.client import Registry
+
+
+@dataclass
+class Job:
+    """One image, for all the recipes that share it."""
+
+    plan: Plan
+    recipes: list[Recipe] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)
+    built: bool = False
+    pushed: bool = False
+    uploaded_bytes: int = 0
+
+
+def _jobs(recipes: list[Recipe], platform: str, base: str | None, extra: list[str]) -> list[Job]:
+    jobs: dict[str, Job] = {}
+    owners: dict[str, Job] = {}
+    for recipe in recipes:
+        plan = make_plan(recipe, platform, base)
+        job = jobs.setdefault(plan.digest, Job(plan))
+        job.recipes.append(recipe)
+        for tag in (plan.readable_tag(recipe).partition(":")[2], *extra):
+            if owners.setdefault(tags.checked(tag), job) is not job:
+                remedy = "Publish them in separate calls." if tag in extra else "Rename a recipe."
+                raise UsageError(f"two different images would get the tag {tag}", remedy)
+            job.tags += [tag] * (tag not in job.tags)
+    return list(jobs.values())
+
+
+def _build_and_push(
+    job: Job, registry: Registry, network_mode: str | None, cache: bool
+) -> Publication:
+    from sparkbuild.publishing import pushing  # Slow to import, and often not needed.
+
+    plan = job.plan
+    local_tags = [plan.readable_tag(recipe) for recipe in job.recipes]
+    registry.check_push()
+    with connect() as engine:
+        wanted = cache and not building.existing(plan, engine)
+        seed = seeds.find(plan, job.tags, registry, engine) if wanted else None
+        outcome = building.ensure_image(
+            plan, local_tags[0], local_tags, engine, network_mode, verify=True, seed=seed
+        )
+        assert outcome.report
+        reports.refuse_failures(outcome.report, plan.unverified_image)
+        job.built = outcome.built
+        # The lock keeps a prune, and another push under the same local name, away.
+        with buildkit.one_at_a_time():
+            if published := publication.find(plan, registry):
+                return published
+            pushed = pushing.push(plan, outcome.image, outcome.report, engine, registry)
+    job.pushed, job.uploaded_bytes = True, pushed.uploaded_bytes
+    return pushed.publication
+
+
+def _show_plan(jobs: list[Job], repository: names.Repository, trusted: bool, as_json: bool) -> None:
+    rows = [
+        {
+            "image": f"{repository}:{content_tag(job.plan)}",
+            "tags": job.tags,
+            "platform": job.plan.platform,
+            "consent": [
+                question
+                for recipe in job.recipes
+                for question in consent.questions(recipe, serving=False, trusted=trusted)
+            ],
+        }
+        for job in jobs
+    ]
+    if as_json:
+        terminal.result_json({"repository": str(repository), "images": rows})
+    else:
+        cells = [[str(r["image"]), ", ".join(r["tags"]), "; ".join(r["consent"])] for r in rows]
+        terminal.table(["Image", "Tags", "Needs consent to"], cells)
+
+
+def publish(
+    recipe_names: list[str],
+    to: str,
+    platform: str,
+    base: str | None,
+    extra_tags: list[str],
+    network_mode: str | None,
+    cache: bool,
+    summary_file: Path | None,
+    trusted: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    start, repository = time.monotonic(), names.parse(to, "--to")
+    recipes = [*map(load_recipe, dict.fromkeys(recipe_names))]
+    jobs = _jobs(recipes, platform, base, extra_tags)
+    if dry_run:
+        _show_plan(jobs, repository, trusted, as_json)
+        return
+    for recipe in recipes:
+        consent.require(recipe, serving=False, trusted=trusted)
+    registry = Registry(repository, push=True)
+    images = [
+        publication.find(job.plan, registry) or _build_and_push(job, registry, network_mode, cache)
+        for job in jobs
+    ]
+    # Last, so that no readable tag moves unless every image is whole in the registry.
+    results, rows = [], []
+    for job, image in zip(jobs, images, strict=True):
+        replaced = {tag: old for tag in job.tags if (old := tags.move(tag, image, registry))}
+        name = f"{repository}:{image.facts.tag}"
+        results.append(
+            {
+                "image": name,
+                "digest": image.index.digest,
+                "tags": job.tags,
+                "replaced": replaced,
+                "platform": job.plan.platform,
+                "built": job.built,
+                "pushed": job.pushed,
+                "compressed_bytes": image.facts.compressed_bytes,
+                "uploaded_bytes": job.uploaded_bytes,
+            }
+        )
+        sent = terminal.size(job.uploaded_bytes) if job.pushed else "already there"
+        rows.append([name, ", ".join(job.tags), terminal.size(image.facts.compressed_bytes), sent])
+    headings, seconds = ["Image", "Tags", "Compressed", "Uploaded"], time.monotonic() - start
+    if summary_file:
+        summary.append(summary_file, "Published", headings, rows, f"It took {seconds:.0f} s.")
+    if as_json:
+        facts = {"repository": str(repository), "images": results, "seconds": round(seconds, 1)}
+        terminal.result_json(facts)
+    else:
+        terminal.table(headings, rows)

@@ -1,0 +1,60 @@
+"""Trying other releases than a lock's, with no engine and without resolving their dependencies."""
+
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from packaging.version import InvalidVersion, Version
+
+from sparkbuild import downloads
+from sparkbuild.errors import UsageError
+from sparkbuild.image.plan import Plan
+from sparkbuild.inside import layout
+from sparkbuild.inside.fetch import LATEST
+from sparkbuild.inside.verify import drivers, fatbin
+from sparkbuild.locking.cutlass import CARRIERS, cutlass_source
+from sparkbuild.network import Network
+from sparkbuild.recipe.lockfile import Wheel
+
+
+def _release(version: str, option: str) -> str:
+    try:
+        return version if version == LATEST else str(Version(version))
+    except InvalidVersion:
+        remedy = f"Name one release, such as 1.2.3, or write {LATEST}."
+        raise UsageError(f"{option}: {version!r} is not a version", remedy) from None
+
+
+def with_releases(
+    plan: Plan, vllm: str | None, flashinfer: str | None, cutlass: str | None, network: Network
+) -> Plan:
+    """Good for verdicts only: the rest of its lock is as it was."""
+    wanted = {
+        "vllm": (vllm and _release(vllm, "--vllm"), f"{layout.MACHINES[plan.architecture]}.whl"),
+        "flashinfer-python": (flashinfer and _release(flashinfer, "--flashinfer"), ".whl"),
+    }
+    sources = plan.lock.sources
+    if cutlass:
+        version = max(CARRIERS, key=Version) if cutlass == LATEST else cutlass
+        sources = sources.model_copy(update={"cutlass": cutlass_source(version, network)})
+    others = {
+        name: Wheel(**downloads.identify(name, version, suffix, network), size=0)
+        for name, (version, suffix) in wanted.items()
+        if version
+    }
+    wheels = [others.get(wheel.name, wheel) for wheel in plan.lock.wheels[plan.architecture]]
+    changes = {"sources": sources, "wheels": plan.lock.wheels | {plan.architecture: wheels}}
+    return replace(plan, lock=plan.lock.model_copy(update=changes))
+
+
+def driver_floor(plan: Plan, network: Network) -> drivers.Floor:
+    """What the toolchain and vLLM's own libraries ask for."""
+    archive = downloads.cached(plan.lock.wheel("vllm", plan.architecture).model_dump(), network)
+    capability, chosen = layout.capabilities(plan.build.arch)[0], {}
+    with zipfile.ZipFile(archive) as wheel, TemporaryDirectory() as scratch:
+        for name in (name for name in wheel.namelist() if name.endswith(".so")):
+            library = Path(wheel.extract(name, scratch))
+            chosen[name] = fatbin.chosen_code(library, capability)
+            library.unlink()
+    return drivers.floor(plan.build.cuda, chosen)

@@ -1,0 +1,1 @@
+"""Images in a registry: publishing them, their provenance, their tags, and taking them."""

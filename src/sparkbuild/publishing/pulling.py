@@ -1,0 +1,35 @@
+"""Taking a published image instead of building it."""
+
+from sparkbuild import terminal
+from sparkbuild.engine import Engine
+from sparkbuild.errors import HostError
+from sparkbuild.image import building, buildkit, disk
+from sparkbuild.image.plan import Plan
+from sparkbuild.publishing import publication
+from sparkbuild.registry import transfer
+from sparkbuild.registry.client import Registry
+from sparkbuild.registry.names import Repository
+
+
+def take(plan: Plan, repository: Repository, engine: Engine) -> bool:
+    """Return whether it pulled. The image is left for `ensure_image` to verify and tag."""
+    if plan.derived or building.existing(plan, engine):
+        return False
+    registry = Registry(repository)
+    if (published := publication.find(plan, registry)) is None:
+        registry.tags()  # A misspelt repository is an error, and not a reason to build.
+        terminal.notice(f"{repository} has no {publication.content_tag(plan)}.")
+        return False
+    with buildkit.one_at_a_time():
+        if building.existing(plan, engine):
+            return False
+        disk.check_pull(plan, published.facts.compressed_bytes, engine)
+        size = terminal.size(published.facts.compressed_bytes)
+        terminal.notice(f"Pulling {repository}:{published.facts.tag} ({size} in all)")
+        transfer.pull(engine, registry, published.image.digest, plan.unverified_image)
+        building.adopt(plan.unverified_image, engine)
+        if not building.existing(plan, engine):
+            engine.remove_image(plan.unverified_image)
+            message = f"{repository}:{published.facts.tag} was not built from this recipe's inputs"
+            raise HostError(message, "Find out who may write there, or leave out --pull-from.")
+    return True

@@ -1,0 +1,100 @@
+"""A repository's tags, manifests and small blobs."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from urllib.parse import urljoin
+
+from sparkbuild.errors import HostError
+from sparkbuild.registry.documents import FROM_DOCKER, INDEX, MANIFEST, Blob, Descriptor
+from sparkbuild.registry.names import Repository
+from sparkbuild.registry.retrying import Transient, retrying
+from sparkbuild.registry.session import Reply, Session
+
+OLDER = (name for name, kind in FROM_DOCKER.items() if kind in (INDEX, MANIFEST))
+ACCEPT = {"Accept": ", ".join([INDEX, MANIFEST, *OLDER])}
+MOST_PAGES = 1000
+
+
+class Registry:
+    def __init__(self, repository: Repository, push: bool = False) -> None:
+        self.repository = repository
+        self.session = Session(repository, push)
+
+    def _ask(self, method: str, target: str, *accepted: int, **options: Any) -> Reply:
+        return retrying(partial(self.session.request, method, target, accepted, **options))
+
+    def _checked(self, blob: Blob, reference: str) -> Blob:
+        if ":" in reference and blob.digest != reference:
+            message = f"{self.repository} sent other bytes than {reference} names"
+            raise HostError(message, "Check the registry's storage, and any proxy on the way.")
+        return blob
+
+    def _manifest(self, reference: str) -> Blob | None:
+        reply = self.session.request("GET", f"manifests/{reference}", (200, 404), headers=ACCEPT)
+        kind = reply.headers.get("Content-Type", "").partition(";")[0].strip()
+        return self._checked(Blob(kind, reply.content), reference) if reply.status == 200 else None
+
+    def manifest(self, reference: str) -> Blob | None:
+        """By tag or by digest."""
+        return retrying(partial(self._manifest, reference))
+
+    def part(self, digest: str) -> Blob:
+        """A manifest that another one lists."""
+        if (found := self.manifest(digest)) is None:
+            remedy = "A clean-up may have removed it as untagged. Delete its tag and publish again."
+            raise HostError(f"{self.repository} has lost the manifest {digest}", remedy)
+        return found
+
+    def blob(self, descriptor: Descriptor) -> Blob:
+        reply = self._ask("GET", f"blobs/{descriptor.digest}", 200)
+        return self._checked(Blob(descriptor.mediaType, reply.content), descriptor.digest)
+
+    def tags(self, missing_ok: bool = False) -> list[str]:
+        tags: list[str] = []
+        target = "tags/list"
+        for _ in range(MOST_PAGES):
+            reply = self._ask("GET", target, 200, *[404] * missing_ok)
+            tags += reply.field("tags") or []
+            if not reply.next_page:
+                return tags
+            target = urljoin(reply.url, reply.next_page)
+        raise HostError(f"{self.repository} lists over {MOST_PAGES} pages of tags")
+
+    def _start_upload(self) -> str:
+        reply = self.session.request("POST", "blobs/uploads/", (202,))
+        return urljoin(reply.url, reply.headers.get("Location", ""))
+
+    def check_push(self) -> None:
+        """Fail now if a push would, and wait for as long as the registry asks."""
+        location = retrying(self._start_upload)
+        with suppress(HostError, Transient):  # A registry drops an abandoned upload by itself.
+            self.session.request("DELETE", location, (204,))
+
+    def put_blob(self, blob: Blob) -> None:
+        def upload() -> None:  # From the start: what a broken upload left is not known.
+            location = self._start_upload()
+            headers = {"Content-Type": "application/octet-stream"}
+            options = {"params": {"digest": blob.digest}, "data": blob.content, "headers": headers}
+            self.session.request("PUT", location, (201,), **options)
+
+        if self._ask("HEAD", f"blobs/{blob.digest}", 200, 404).status == 404:
+            retrying(upload)
+
+    def put_manifest(self, blob: Blob, tag: str | None = None) -> None:
+        headers = {"Content-Type": blob.media_type}
+        self._ask("PUT", f"manifests/{tag or blob.digest}", 201, data=blob.content, headers=headers)
+
+    def create_tag(self, blob: Blob, tag: str) -> Blob:
+        """Unless the tag exists. Return what it names."""
+
+        def create() -> Blob:  # Looking and writing are repeated together.
+            if existing := self._manifest(tag):
+                return existing
+            headers = {"Content-Type": blob.media_type, "If-None-Match": "*"}
+            options = {"data": blob.content, "headers": headers}
+            if self.session.request("PUT", f"manifests/{tag}", (201, 412), **options).status == 412:
+                raise Transient(f"someone else has just created {tag}")
+            return blob
+
+        return retrying(create)

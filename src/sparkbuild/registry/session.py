@@ -1,0 +1,212 @@
+"""One request to a registry: its scheme, its login, and what its refusals mean."""
+
+import base64
+import json
+import re
+import ssl
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+from requests.utils import parse_dict_header
+from urllib3.exceptions import InsecureRequestWarning, InvalidHeader
+from urllib3.util import Retry
+
+from sparkbuild.errors import HostError
+from sparkbuild.registry import access
+from sparkbuild.registry.names import Repository
+from sparkbuild.registry.retrying import Transient
+
+TIMEOUTS = (15, 120)  # To connect, and between bytes.
+LARGEST_REPLY = 64 << 20
+BUSY = (408, 429, 500, 502, 503, 504)
+
+
+@dataclass(frozen=True)
+class Reply:
+    url: str
+    status: int
+    headers: Mapping[str, str]
+    content: bytes
+    next_page: str | None
+
+    def field(self, name: str) -> Any:
+        with suppress(ValueError, AttributeError, RecursionError):
+            return json.loads(self.content).get(name)
+        return None
+
+    @property
+    def reason(self) -> str:
+        said = ""
+        with suppress(TypeError, LookupError):
+            said = f": {self.field('errors')[0]['message']}"
+        return printable(f"{self.status}{said}")
+
+    @property
+    def retry_after(self) -> float:
+        with suppress(InvalidHeader):
+            asked = self.headers.get("Retry-After", "0")
+            return Retry(retry_after_max=1 << 30).parse_retry_after(asked)
+        return 0
+
+
+def printable(text: str) -> str:
+    """A server's words must not reach a terminal, or a CI's log, as commands."""
+    return re.sub(r"[^ -~]+", " ", text)[:300]
+
+
+class _Trusting(HTTPAdapter):
+    def __init__(self, context: ssl.SSLContext) -> None:
+        self._context = context
+        super().__init__()
+
+    def build_connection_pool_key_attributes(
+        self, request: requests.PreparedRequest, verify: Any, cert: Any = None
+    ) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
+        return host, {**pool, "ssl_context": self._context} if verify else pool
+
+
+class Session:
+    def __init__(self, repository: Repository, push: bool) -> None:
+        self.repository, self._push = repository, push
+        self._host, self._path = access.api_location(repository)
+        self._http = requests.Session()
+        self._http.trust_env = not repository.on_loopback  # Docker uses no proxy there either.
+        self._http.mount("https://", _Trusting(access.trust(repository.host)))
+        self._authorization = ""
+        self._verify = True
+
+    @cached_property
+    def _login(self) -> access.Login | None:
+        return access.find_login(self.repository.host)
+
+    @cached_property
+    def _origin(self) -> str:
+        """As Docker does: TLS, and only for an insecure registry less than that."""
+        for scheme, self._verify in (("https", True), ("https", False), ("http", False)):
+            try:
+                reply = self._send("GET", f"{scheme}://{self._host}/v2/")
+                break
+            except requests.exceptions.SSLError as error:
+                if self._verify and not access.is_insecure(self.repository):
+                    raise self._untrusted(error) from None
+                urllib3.disable_warnings(InsecureRequestWarning)
+        else:
+            raise Transient(f"{self._host} speaks neither HTTPS nor HTTP")
+        if reply.status not in (200, 401, 403):
+            message = f"{self._host} does not answer as a registry does ({reply.reason})"
+            raise HostError(message, "Check its name and port.")
+        return f"{scheme}://{self._host}"
+
+    def _untrusted(self, error: Exception) -> HostError:
+        cause = re.search(r"\[SSL[^]]*\] ([^(]*)", str(error))
+        return HostError(
+            f"no trusted TLS connection to {self._host}"
+            + (f": {cause[1].strip()}" if cause else ""),
+            f"Put its CA in {access.CERTIFICATES[0] / self.repository.host}/ca.crt.",
+        )
+
+    def _send(self, method: str, url: str, authorization: str = "", **options: Any) -> Reply:
+        def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers.update({"Authorization": authorization} if authorization else {})
+            return request
+
+        host, content = urlsplit(url).netloc, bytearray()
+        try:
+            # With `auth`, requests sends no .netrc login, and drops ours at a redirect.
+            options |= {"auth": authorize, "timeout": TIMEOUTS, "verify": self._verify}
+            with self._http.request(method, url, stream=True, **options) as response:
+                for chunk in response.iter_content(1 << 20):
+                    content += chunk
+                    if len(content) > LARGEST_REPLY:
+                        raise HostError(f"{host} sent over {LARGEST_REPLY >> 20} MiB as a document")
+        except requests.RequestException as error:
+            if isinstance(error, requests.exceptions.SSLError) and "EOF" not in str(error):
+                raise
+            raise Transient(_trouble(host, error)) from None
+        following = response.links.get("next", {}).get("url")
+        reply = Reply(
+            response.url, response.status_code, response.headers, bytes(content), following
+        )
+        if reply.status in BUSY:
+            raise Transient(f"{host} is busy or failing ({reply.reason})", reply.retry_after)
+        return reply
+
+    def _answer(self, challenge: str) -> str:
+        """The Authorization header that a WWW-Authenticate header asks for."""
+        scheme, _, rest = challenge.partition(" ")
+        login = self._login
+        pair = f"{login.user}:{login.password}" if login and not login.is_refresh_token else ""
+        basic = pair and f"Basic {base64.b64encode(pair.encode()).decode()}"
+        if scheme.lower() != "bearer":
+            return basic
+        asked = parse_dict_header(rest)
+        realm = asked.get("realm") or ""
+        if not realm.startswith(("https://", *["http://"] * (not self._verify))):
+            message = f"{self._host} wants the login sent to {printable(realm)!r}, without TLS"
+            raise HostError(message, "Correct the registry's token realm.")
+        scope = f"repository:{self._path}:pull{',push' * self._push}"
+        query = {"service": asked.get("service"), "scope": scope}
+        if login and login.is_refresh_token:
+            grant = {"grant_type": "refresh_token", "refresh_token": login.password}
+            reply = self._send("POST", realm, data=query | grant | {"client_id": "sparkbuild"})
+        else:
+            reply = self._send("GET", realm, basic, params=query)
+        token = reply.field("token") or reply.field("access_token")
+        if reply.status != 200 or not re.fullmatch("[!-~]+", str(token or "")):
+            raise self.refusal(reply.status if reply.status == 403 else 401, reply.reason)
+        return f"Bearer {token}"
+
+    def refusal(self, status: int, reason: str) -> HostError:
+        host, path, login = self.repository.host, self.repository.path, self._login
+        if status == 404:
+            remedy = "Check its name. Some registries want a repository created before a push."
+            return HostError(f"{host} has no repository {path} ({reason})", remedy)
+        if status not in (401, 403):
+            remedy = "Check that it takes OCI images, lets tags move, and has room."
+            return HostError(f"{host} refused a request ({reason})", remedy)
+        log_in = f"Run: docker login {host}"
+        if login is None:
+            return HostError(f"{host} wants a login, and Docker has none for it ({reason})", log_in)
+        if status == 401:
+            return HostError(f"{host} refused the login of {login.user} ({reason})", log_in)
+        action = "push to" if self._push else "pull from"
+        return HostError(
+            f"{host} does not let {login.user} {action} {path} ({reason})",
+            "Check the repository's name, and the rights of that account or token.",
+        )
+
+    def request(self, method: str, target: str, accepted: tuple[int, ...], **options: Any) -> Reply:
+        """`target` is relative to the repository, or a URL that the registry gave."""
+        url = urljoin(f"{self._origin}/v2/{self._path}/", target)
+        # An upload may be sent to another server, which has no claim to the login.
+        ours = url.startswith((f"{self._origin}/", f"https://{self._host}:443/"))
+        try:
+            reply = self._send(method, url, self._authorization * ours, **options)
+            if reply.status == 401 and ours:  # At first, and whenever a token has expired.
+                self._authorization = self._answer(reply.headers.get("WWW-Authenticate", ""))
+                reply = self._send(method, url, self._authorization, **options)
+        except requests.exceptions.SSLError as error:
+            raise self._untrusted(error) from None
+        if reply.status in accepted:
+            return reply
+        # A token that was granted and then is not enough: the login is right, the rights are not.
+        lacks_rights = reply.status == 401 and self._authorization.startswith("Bearer")
+        raise self.refusal(403 if lacks_rights else reply.status, reply.reason)
+
+
+def _trouble(host: str, error: requests.RequestException) -> str:
+    if isinstance(error, requests.Timeout):
+        return f"{host} did not answer in time"
+    if cause := re.search(
+        r"Failed to (?:resolve|establish).*?\[Errno -?\d+\] ([\w ]+)", str(error)
+    ):
+        return f"cannot reach {host}: {cause[1]}"
+    return f"the connection to {host} was dropped"
