@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -33,6 +36,37 @@ def remove_new_images():
 
     with images_removed_afterwards():
         yield
+
+
+@pytest.fixture(scope="session")
+def registry_image():
+    from rig.registry import registry_image
+
+    with registry_image() as image:
+        yield image
+
+
+@pytest.fixture
+def made_up_gpu(monkeypatch, tmp_path):
+    """An RTX 5090, which the engine is then not asked to hand over."""
+    from support import write
+
+    programs = {
+        "nvidia-smi": "echo 'NVIDIA GeForce RTX 5090, 580.95.05, 12.0, 32607, 32000'",
+        "nvidia-container-runtime-hook": "",
+        "docker": f"""
+            for word; do
+              shift
+              [ "$word" = --gpus ] || [ "$last" = --gpus ] || set -- "$@" "$word"
+              last=$word
+            done
+            exec {shutil.which("docker")} "$@"
+            """,
+    }
+    for name, script in programs.items():
+        write(tmp_path / "bin" / name, f"#!/bin/sh\n{script}").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@ import shutil
 import subprocess
 
 import pytest
+from packaging.version import Version
 from support import LOCK, ROOT, cli, cli_json, diff, write, write_patch, write_recipe
 
 from sparkbuild import downloads
@@ -147,3 +148,28 @@ def test_a_download_with_the_wrong_hash_is_not_kept():
     with pytest.raises(HostError, match="hash mismatch"):
         downloads.cached(locked, read_network())
     assert not list(downloads.folder().glob("*0000*"))
+
+
+def test_patches_are_tried_on_other_releases_and_a_higher_driver_floor_is_named(
+    no_engine, tmp_path
+):
+    others = ("--vllm", "0.36.0", "--flashinfer", "0.7.8.post1", "--cutlass", "4.5.0")
+    tried = cli_json("patches", *others, "--summary", tmp_path / "summary")
+    assert {(row["tree"], row["version"]) for row in tried["patches"]} == {
+        ("vllm", "0.36.0"),
+        ("flashinfer", "0.7.8.post1"),
+        ("flashinfer-cutlass", "4.9.0"),
+        ("cutlass", "4.5.0"),
+    }
+    assert tried["driver"] == {"raised": True, "oldest_driver": 595, "cuda": "13.2"}
+    assert "raises the driver floor" in (tmp_path / "summary").read_text()
+    assert "does not raise" in cli("patches", "--vllm", "0.34.0").stdout
+    assert "with flashinfer 0.6.9" in cli("patches", "--flashinfer", "0.6.9", expect=4).stderr
+    assert "not a version" in cli("patches", "--vllm", "main", expect=2).stderr
+
+
+def test_latest_is_a_stable_release_no_older_than_those_we_know():
+    found = Version(
+        downloads.identify("flashinfer-python", "latest", ".whl", read_network())["version"]
+    )
+    assert found >= Version("0.7.8.post1") and not found.is_prerelease

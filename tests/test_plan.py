@@ -33,7 +33,8 @@ def test_the_checkout_is_the_default_recipes_context():
 
 def test_serving_settings_never_change_the_tag(tmp_path):
     mine = write(tmp_path / "a.yaml", "extends: glm47-4x\nmodel: a/b\nserve: {env: {A: b}}")
-    [image] = {plan(name).image for name in [*catalog.shipped(), mine]}
+    models = [name for name, file in catalog.shipped().items() if "stacks" not in file.parts]
+    [image] = {plan(name).image for name in ["vllm-0.34", *models, mine]}
     assert re.fullmatch(r"sparkbuild:sm_121f-arm64-[0-9a-f]{12}", image)
 
 

@@ -2,20 +2,17 @@
 
 import json
 import re
-import socket
-import time
 
 import pytest
+from rig import registry as rigs
 from support import (
     NATIVE,
     build,
-    cli,
     cli_json,
     docker,
     in_image,
     inspect,
     small_recipe,
-    write_mod,
     write_recipe,
 )
 
@@ -23,26 +20,9 @@ from sparkbuild.recipe.lockfile import read_lock
 
 
 @pytest.fixture
-def registry(tmp_path, remove_new_images):
-    """Debian's registry, installed by a mod so that the test needs nothing but the engine."""
-    script = "apt-get update && apt-get install --yes --no-install-recommends docker-registry"
-    image = build(small_recipe(tmp_path, mods=[write_mod(tmp_path, "registry", script)]))["image"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    config = {"version": "0.1", "storage": {"inmemory": {}}, "http": {"addr": address}}
-    serve = f"echo '{json.dumps(config)}' > config && exec docker-registry serve config"
-    container = docker("run", "--detach", "--network=host", image, "sh", "-c", serve)
-    try:
-        deadline = time.monotonic() + 30
-        while "listening on" not in logs(container) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        yield address
-    finally:
-        docker("rm", "--force", container)
-
-
-def logs(container):
-    return cli("logs", container, program="docker").stderr
+def registry(registry_image, remove_new_images):
+    with rigs.registry(registry_image, "none") as front:
+        yield front.address
 
 
 def test_the_registrys_digest_is_locked_and_is_what_gets_built_on(registry, tmp_path):

@@ -54,7 +54,7 @@ def test_it_runs_on_the_580_driver_although_flash_attention_is_ptx(facts):
 def test_another_recipe_of_the_stack_needs_no_build_and_no_verification(built):
     again = cli_json("build", "-r", "gemma4-26b")
     assert (again["id"], again["built"], again["seconds"]) == (built["id"], False, {})
-    assert all(row["built"] for row in cli_json("recipes"))
+    assert all(row["built"] for row in cli_json("recipes") if row["model"])
 
 
 def test_the_top_level_dockerfile_builds_with_plain_buildx(built, monkeypatch):

@@ -62,7 +62,7 @@ def checkpoints(plan: Plan) -> list[Checkpoint]:
         words = re.sub(TAKING_TURNS + r" \\", "", body).split()
         text = " ".join(words)
         used = {name: key(name).encode() for name in re.findall(r"from=([\w-]+)", text)}
-        for word in set(re.findall(r"[\w./+-]+", text)):
+        for word in set(re.findall(r"[\w.+-]*/[\w./+-]+", text)):
             used |= files_under.get(word, {})
         return fingerprint({"FROM": key(parent).encode(), "text": text.encode(), **used})
 

@@ -46,10 +46,10 @@ def _inventory(image: Image, engine: Engine) -> dict[str, list[list[str]]]:
 
 def _licence(text: str) -> Any:
     """Many wheels have a licence's whole text there, or a name of their own for it."""
+    if not 0 < len(text.strip()) < 200:
+        return UNKNOWN
     try:
-        return (
-            len(text) < 200 and spdx_licensing.parse(text, validate=True, strict=True)
-        ) or UNKNOWN
+        return spdx_licensing.parse(text, validate=True, strict=True)
     except (ExpressionError, IndexError):
         return UNKNOWN
 

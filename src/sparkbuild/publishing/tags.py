@@ -7,7 +7,7 @@ from sparkbuild.image.plan import CONTENT_TAG
 from sparkbuild.publishing import publication
 from sparkbuild.publishing.publication import Publication
 from sparkbuild.registry.client import Registry
-from sparkbuild.registry.documents import EMPTY, MANIFEST, json_blob, manifest_blob
+from sparkbuild.registry.documents import MANIFEST, NOTHING, manifest_blob
 from sparkbuild.registry.names import TAG
 
 # The engine can push only to a tag, and a content tag must not be that one.
@@ -63,12 +63,12 @@ def move(tag: str, target: Publication, registry: Registry) -> str | None:
         # First, and with the target in it, so that it is right wherever a run stops.
         named = [*_before(tag, previous.facts.tag, registry), previous.facts.tag]
         named = [*(each for each in named if each != target.facts.tag), target.facts.tag]
-        registry.put_blob(nothing := json_blob(EMPTY, {}))
+        registry.put_blob(NOTHING)
         record = manifest_blob(
             MANIFEST,
             artifactType="application/vnd.sparkbuild.history.v1",
-            config=nothing.descriptor(),
-            layers=[nothing.descriptor()],
+            config=NOTHING.descriptor(),
+            layers=[NOTHING.descriptor()],
             annotations={HISTORY_ANNOTATION: " ".join(named[-KEPT:])},
         )
         registry.put_manifest(record, tag + HISTORY)

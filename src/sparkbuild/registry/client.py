@@ -1,12 +1,11 @@
 """A repository's tags, manifests and small blobs."""
 
-from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import urljoin
 
 from sparkbuild.errors import HostError
-from sparkbuild.registry.documents import FROM_DOCKER, INDEX, MANIFEST, Blob, Descriptor
+from sparkbuild.registry.documents import FROM_DOCKER, INDEX, MANIFEST, NOTHING, Blob, Descriptor
 from sparkbuild.registry.names import Repository
 from sparkbuild.registry.retrying import Transient, retrying
 from sparkbuild.registry.session import Reply, Session
@@ -61,25 +60,21 @@ class Registry:
             target = urljoin(reply.url, reply.next_page)
         raise HostError(f"{self.repository} lists over {MOST_PAGES} pages of tags")
 
-    def _start_upload(self) -> str:
-        reply = self.session.request("POST", "blobs/uploads/", (202,))
-        return urljoin(reply.url, reply.headers.get("Location", ""))
+    def _upload(self, blob: Blob) -> None:
+        """Retried as a whole, because what a broken upload left is not known."""
+        started = self.session.request("POST", "blobs/uploads/", (202,))
+        location = urljoin(started.url, started.headers.get("Location", ""))
+        headers = {"Content-Type": "application/octet-stream"}
+        options = {"params": {"digest": blob.digest}, "data": blob.content, "headers": headers}
+        self.session.request("PUT", location, (201,), **options)
 
     def check_push(self) -> None:
         """Fail now if a push would, and wait for as long as the registry asks."""
-        location = retrying(self._start_upload)
-        with suppress(HostError, Transient):  # A registry drops an abandoned upload by itself.
-            self.session.request("DELETE", location, (204,))
+        retrying(partial(self._upload, NOTHING))
 
     def put_blob(self, blob: Blob) -> None:
-        def upload() -> None:  # From the start: what a broken upload left is not known.
-            location = self._start_upload()
-            headers = {"Content-Type": "application/octet-stream"}
-            options = {"params": {"digest": blob.digest}, "data": blob.content, "headers": headers}
-            self.session.request("PUT", location, (201,), **options)
-
         if self._ask("HEAD", f"blobs/{blob.digest}", 200, 404).status == 404:
-            retrying(upload)
+            retrying(partial(self._upload, blob))
 
     def put_manifest(self, blob: Blob, tag: str | None = None) -> None:
         headers = {"Content-Type": blob.media_type}

@@ -13,7 +13,6 @@ from sparkbuild.errors import HostError
 INDEX = "application/vnd.oci.image.index.v1+json"
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 CONFIG = "application/vnd.oci.image.config.v1+json"
-EMPTY = "application/vnd.oci.empty.v1+json"
 # The same bytes under Docker's older names.
 FROM_DOCKER = {
     "application/vnd.docker.distribution.manifest.list.v2+json": INDEX,
@@ -71,6 +70,9 @@ class Blob:
     def descriptor(self, **more: Any) -> Descriptor:
         size = len(self.content)
         return Descriptor(mediaType=self.media_type, digest=self.digest, size=size, **more)
+
+
+NOTHING = Blob("application/vnd.oci.empty.v1+json", b"{}")
 
 
 def json_blob(media_type: str, value: object) -> Blob:

@@ -14,6 +14,7 @@ from urllib.parse import urljoin, urlsplit
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
+from requests.exceptions import SSLError
 from requests.utils import parse_dict_header
 from urllib3.exceptions import InsecureRequestWarning, InvalidHeader
 from urllib3.util import Retry
@@ -56,6 +57,10 @@ class Reply:
         return 0
 
 
+class Unreachable(Transient):
+    pass
+
+
 def printable(text: str) -> str:
     """A server's words must not reach a terminal, or a CI's log, as commands."""
     return re.sub(r"[^ -~]+", " ", text)[:300]
@@ -87,23 +92,26 @@ class Session:
     def _login(self) -> access.Login | None:
         return access.find_login(self.repository.host)
 
+    def _greeted(self, scheme: str) -> str:
+        reply = self._send("GET", f"{scheme}://{self._host}/v2/")
+        if reply.status not in (200, 401, 403):
+            message = f"{self._host} does not answer as a registry does ({reply.reason})"
+            if scheme == "http" and reply.status == 400:  # It wants TLS after all.
+                raise Transient(message)
+            raise HostError(message, "Check its name and port.")
+        return f"{scheme}://{self._host}"
+
     @cached_property
     def _origin(self) -> str:
         """As Docker does: TLS, and only for an insecure registry less than that."""
-        for scheme, self._verify in (("https", True), ("https", False), ("http", False)):
-            try:
-                reply = self._send("GET", f"{scheme}://{self._host}/v2/")
-                break
-            except requests.exceptions.SSLError as error:
-                if self._verify and not access.is_insecure(self.repository):
-                    raise self._untrusted(error) from None
-                urllib3.disable_warnings(InsecureRequestWarning)
-        else:
-            raise Transient(f"{self._host} speaks neither HTTPS nor HTTP")
-        if reply.status not in (200, 401, 403):
-            message = f"{self._host} does not answer as a registry does ({reply.reason})"
-            raise HostError(message, "Check its name and port.")
-        return f"{scheme}://{self._host}"
+        try:
+            return self._greeted("https")
+        except (SSLError, Unreachable) as error:
+            if not access.is_insecure(self.repository):
+                raise
+            self._verify = False
+            urllib3.disable_warnings(InsecureRequestWarning)
+            return self._greeted("https" if "CERTIFICATE_VERIFY_FAILED" in str(error) else "http")
 
     def _untrusted(self, error: Exception) -> HostError:
         cause = re.search(r"\[SSL[^]]*\] ([^(]*)", str(error))
@@ -128,9 +136,9 @@ class Session:
                     if len(content) > LARGEST_REPLY:
                         raise HostError(f"{host} sent over {LARGEST_REPLY >> 20} MiB as a document")
         except requests.RequestException as error:
-            if isinstance(error, requests.exceptions.SSLError) and "EOF" not in str(error):
+            if isinstance(error, SSLError) and "EOF" not in str(error):
                 raise
-            raise Transient(_trouble(host, error)) from None
+            raise Unreachable(_trouble(host, error)) from None
         following = response.links.get("next", {}).get("url")
         reply = Reply(
             response.url, response.status_code, response.headers, bytes(content), following
@@ -185,15 +193,15 @@ class Session:
 
     def request(self, method: str, target: str, accepted: tuple[int, ...], **options: Any) -> Reply:
         """`target` is relative to the repository, or a URL that the registry gave."""
-        url = urljoin(f"{self._origin}/v2/{self._path}/", target)
-        # An upload may be sent to another server, which has no claim to the login.
-        ours = url.startswith((f"{self._origin}/", f"https://{self._host}:443/"))
         try:
+            url = urljoin(f"{self._origin}/v2/{self._path}/", target)
+            # An upload may be sent to another server, which has no claim to the login.
+            ours = url.startswith((f"{self._origin}/", f"https://{self._host}:443/"))
             reply = self._send(method, url, self._authorization * ours, **options)
             if reply.status == 401 and ours:  # At first, and whenever a token has expired.
                 self._authorization = self._answer(reply.headers.get("WWW-Authenticate", ""))
                 reply = self._send(method, url, self._authorization, **options)
-        except requests.exceptions.SSLError as error:
+        except SSLError as error:
             raise self._untrusted(error) from None
         if reply.status in accepted:
             return reply

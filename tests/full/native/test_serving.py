@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import socket
 from pathlib import Path
 
@@ -27,25 +26,7 @@ def probe(image, script, *options):
 
 
 @pytest.fixture
-def launch(built, native_recipe, tmp_path, monkeypatch):
-    """With a made-up GPU, which the engine is then not asked to hand over."""
-    programs = {
-        "nvidia-smi": "echo 'NVIDIA GeForce RTX 5090, 580.95.05, 12.0, 32607, 32000'",
-        "nvidia-container-runtime-hook": "",
-        "docker": f"""
-            for word; do
-              shift
-              [ "$word" = --gpus ] || [ "$last" = --gpus ] || set -- "$@" "$word"
-              last=$word
-            done
-            exec {shutil.which("docker")} "$@"
-            """,
-    }
-    for name, script in programs.items():
-        write(tmp_path / "bin" / name, f"#!/bin/sh\n{script}").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
-
+def launch(built, native_recipe, tmp_path, made_up_gpu):
     def run(model, *options, args=None, **keywords):
         with socket.create_server(("", 0)) as free:
             port = free.getsockname()[1]

@@ -1,0 +1,102 @@
+# Publishes Spark images from a runner with no GPU. docs/publishing.md shows how to call it.
+name: Publish
+
+on:
+  workflow_call:
+    inputs:
+      to: &to
+        description: The repository to publish to, as REGISTRY/REPO
+        type: string
+        required: true
+      stacks: &stacks
+        description: A JSON list with one job's recipes in each entry, separated by spaces
+        type: string
+        default: '["vllm-0.34 gemma4-26b glm47-4x qwen35-122b qwen35-122b-2x qwen35-397b", "vllm-0.36"]'
+      runner: &runner
+        description: An arm64 runner builds natively, and an x86 one cross-builds
+        type: string
+        default: ubuntu-24.04-arm
+      platform: &platform
+        description: linux/arm64 for a Spark, or linux/amd64
+        type: string
+        default: linux/arm64
+      username: &username
+        description: The registry's user, if that is not the one who started the run
+        type: string
+      sparkbuild:
+        description: What pip installs, such as git+https://github.com/OWNER/sparkbuild@COMMIT
+        type: string
+        required: true
+    secrets:
+      REGISTRY_PASSWORD:
+        description: The user's password or token. GitHub's own registry needs none
+        required: false
+  workflow_dispatch:
+    inputs:
+      to: *to
+      stacks: *stacks
+      runner: *runner
+      platform: *platform
+      username: *username
+
+permissions: {}
+
+jobs:
+  publish:
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 90
+    permissions:
+      contents: read
+      packages: write
+    strategy:
+      fail-fast: false
+      matrix:
+        recipes: ${{ fromJSON(inputs.stacks) }}
+    # So that an older commit cannot move the readable tags after a newer one.
+    concurrency: publish ${{ inputs.to }} ${{ inputs.platform }} ${{ matrix.recipes }}
+    env:
+      TO: ${{ inputs.to }}
+      PLATFORM: ${{ inputs.platform }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+
+      - name: Make room
+        if: runner.environment == 'github-hosted'
+        run: |
+          for unused in /usr/local/lib/android /opt/hostedtoolcache/CodeQL /usr/local/.ghcup /usr/share/dotnet /usr/share/swift; do
+            if (($(df --block-size=1G --output=avail / | tail -n 1) < 28)); then sudo rm -rf "$unused"; fi
+          done
+
+      - name: Emulate the other platform
+        if: (runner.arch == 'X64') != (inputs.platform == 'linux/amd64')
+        run: sudo apt-get update && sudo apt-get install --yes qemu-user-static
+
+      - name: Install sparkbuild
+        env:
+          REQUIREMENT: ${{ inputs.sparkbuild || '.' }}
+        run: |
+          python3 -m venv "$RUNNER_TEMP/sparkbuild"
+          "$RUNNER_TEMP/sparkbuild/bin/pip" install --quiet -- "$REQUIREMENT"
+          echo "$RUNNER_TEMP/sparkbuild/bin" >>"$GITHUB_PATH"
+
+      - name: Log in
+        env:
+          USERNAME: ${{ inputs.username || github.actor }}
+          # The run's own token goes to no other registry than GitHub's.
+          PASSWORD: ${{ secrets.REGISTRY_PASSWORD || (startsWith(inputs.to, 'ghcr.') && github.token) || '' }}
+        run: |
+          if [[ -z $PASSWORD ]]; then echo "Set the secret REGISTRY_PASSWORD." >&2; exit 1; fi
+          docker login --username "$USERNAME" --password-stdin -- "${TO%%/*}" <<<"$PASSWORD"
+
+      - name: Publish
+        env:
+          RECIPES: ${{ matrix.recipes }}
+        run: |
+          read -ra recipes <<<"$RECIPES"
+          sparkbuild publish "${recipes[@]/#/--recipe=}" --to "$TO" --platform "$PLATFORM" --summary "$GITHUB_STEP_SUMMARY"
+
+      - name: Log out
+        if: always()
+        run: docker logout -- "${TO%%/*}"

@@ -1,0 +1,157 @@
+"""What stands before a registry: a token server, and a relay that counts and can make trouble."""
+
+import base64
+import http.client
+import secrets
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+import jwt
+import trustme
+
+PASSWORD = 'pw-7c1e $"é:'
+REFRESH_TOKEN = "refresh-51f0"
+RIGHTS = {"writer": {"pull", "push"}, "reader": {"pull"}}
+NAME = "rig"  # Of the tokens' issuer and of their service.
+DROP = 0
+Answer = tuple[int, Mapping[str, str], bytes]  # With the status DROP, the connection is cut.
+
+
+class Front(ThreadingHTTPServer):
+    daemon_threads = True
+
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.address = f"127.0.0.1:{self.server_address[1]}"
+        self.authority = trustme.CA()
+        self.backend = ""
+        self.tls: ssl.SSLContext | None = None
+        self.trouble: Callable[[str, str], Answer | None] = lambda method, path: None
+        self.requests: list[tuple[str, str]] = []
+        self.uploaded = self.downloaded = 0
+        self.counting = threading.Lock()
+
+    def forget(self) -> None:
+        self.trouble, self.requests = lambda method, path: None, []
+        self.uploaded = self.downloaded = 0
+
+    def handle_error(self, *_: object) -> None:
+        """Clients are killed on purpose here."""
+
+    def token(self, user: str, scopes: list[str]) -> str:
+        asked = (scope.split(":") for each in scopes for scope in each.split())
+        access = [
+            {"type": kind, "name": name, "actions": [*RIGHTS.get(user, set()) & {*all.split(",")}]}
+            for kind, name, all in asked
+        ]
+        now = int(time.time())
+        claims = {
+            "iss": NAME,
+            "aud": NAME,
+            "sub": user,
+            "jti": secrets.token_hex(),
+            "access": access,
+        }
+        certificate = ssl.PEM_cert_to_DER_cert(self.authority.cert_pem.bytes().decode())
+        return jwt.encode(
+            claims | {"iat": now, "nbf": now, "exp": now + 3600},
+            self.authority.private_key_pem.bytes(),
+            "ES256",
+            {"x5c": [base64.b64encode(certificate).decode()]},
+        )
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Front
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+    def setup(self) -> None:
+        if self.server.tls:
+            self.request = self.server.tls.wrap_socket(self.request, server_side=True)
+        elif self.request.recv(1, socket.MSG_PEEK) == b"\x16":  # TLS, answered as Go would.
+            self.request.recv(1 << 16)
+            self.request.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            raise ConnectionAbortedError
+        super().setup()
+
+    def _body(self) -> Iterator[bytes]:
+        chunked = "Transfer-Encoding" in self.headers
+        while size := int(self.rfile.readline(), 16) if chunked else 0:
+            yield self._counted(size)
+            self.rfile.readline()
+        if chunked:
+            self.rfile.readline()
+        elif size := int(self.headers.get("Content-Length", 0)):
+            yield self._counted(size)
+
+    def _counted(self, size: int) -> bytes:
+        with self.server.counting:
+            self.server.uploaded += size
+        return self.rfile.read(size)
+
+    def _grant(self) -> Answer:
+        form = parse_qs(b"".join(self._body()).decode() or urlsplit(self.path).query)
+        login = base64.b64decode(self.headers.get("Authorization", "")[6:]).decode()
+        user, _, password = login.partition(":")
+        if "username" in form:
+            [user], [password] = form["username"], form["password"]
+        if form.get("refresh_token") == [REFRESH_TOKEN]:
+            user = "writer"
+        elif (user or "refresh_token" in form) and password != PASSWORD:
+            return 401, {}, b'{"errors": [{"code": "UNAUTHORIZED", "message": "wrong login"}]}'
+        key = "token" if self.command == "GET" else "access_token"
+        return 200, {}, f'{{"{key}": "{self.server.token(user, form.get("scope", []))}"}}'.encode()
+
+    def _relay(self) -> None:
+        backend = http.client.HTTPConnection(self.server.backend)
+        chunked = "Transfer-Encoding" in self.headers
+        backend.request(
+            self.command, self.path, self._body(), self._headers(), encode_chunked=chunked
+        )
+        reply = backend.getresponse()
+        self.send_response_only(reply.status)
+        for name, value in reply.getheaders():
+            if name != "Transfer-Encoding":
+                self.send_header(name, value)
+        if reply.length is None:
+            self.send_header("Connection", "close")
+        self.end_headers()
+        while chunk := reply.read(1 << 20):
+            with self.server.counting:
+                self.server.downloaded += len(chunk)
+            self.wfile.write(chunk)
+        backend.close()
+
+    def _headers(self) -> dict[str, str]:
+        joined = {name: ", ".join(self.headers.get_all(name, ())) for name in self.headers}
+        return joined if "Transfer-Encoding" in joined else {"Content-Length": "0", **joined}
+
+    def do_GET(self) -> None:
+        self.server.requests.append((self.command, self.path))
+        if answer := self.server.trouble(self.command, self.path):
+            if answer[0] == DROP:
+                raise ConnectionAbortedError
+            all(self._body())
+        elif self.path.startswith("/token"):
+            answer = self._grant()
+        else:
+            return self._relay()
+        status, headers, content = answer
+        self.send_response(status)
+        usual = {"Content-Type": "application/json", "Content-Length": str(len(content))}
+        for name, value in {**usual, **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content * (self.command != "HEAD"))
+        return None
+
+    do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_GET

@@ -1,0 +1,146 @@
+"""Debian's registry on loopback, and empty engines such as a CI job gets."""
+
+import base64
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import bcrypt
+import docker
+
+from rig import run, wait_for
+from rig.front import NAME, PASSWORD, Front
+from sparkbuild import paths
+from sparkbuild.recipe.lockfile import read_lock
+
+SPARKBUILD = Path(sys.executable).with_name("sparkbuild")
+
+
+@contextmanager
+def registry_image() -> Iterator[str]:
+    """A mod installs it, so that nothing is needed but the engine."""
+    lock = read_lock(paths.DATA / "recipes/stacks/vllm-0.34.lock")
+    few = {name: [lock.wheel("six", name)] for name in lock.wheels}
+    files = {
+        "registry.lock": lock.model_copy(update={"wheels": few}).text(),
+        "registry.yaml": "extends: vllm-0.34\nbuild: {patches: [], mods: [install]}",
+        "install/run.sh": "#!/bin/sh\napt-get update && apt-get install -y docker-registry",
+    }
+    native = f"--platform=linux/{run('docker', 'version', '--format={{.Server.Arch}}')}"
+    with TemporaryDirectory() as folder:
+        Path(folder, "install").mkdir()
+        for name, text in files.items():
+            Path(folder, name).write_text(text)
+        built = run(SPARKBUILD, "build", "-r", f"{folder}/registry.yaml", native, "--no-verify")
+    # Under a name that clean-ups of sparkbuild's images leave alone.
+    run("docker", "tag", built, image := f"rig-registry:{os.getpid()}")
+    run("docker", "rmi", built)
+    try:
+        yield image
+    finally:
+        run("docker", "rmi", image, check=False)
+
+
+def _accepts(address: tuple[str, int]) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(address) == 0
+
+
+@contextmanager
+def registry(image: str, login: Literal["bearer", "basic", "none"]) -> Iterator[Front]:
+    with Front() as front:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = free.getsockname()
+        front.backend = "{}:{}".format(*address)
+        token = {"realm": f"http://{front.address}/token", "service": NAME, "issuer": NAME}
+        ways: dict[str, Any] = {
+            "bearer": {"auth": {"token": {**token, "rootcertbundle": "/ca.pem"}}},
+            "basic": {"auth": {"htpasswd": {"realm": NAME, "path": "/htpasswd"}}},
+            "none": {},
+        }
+        config = {
+            "version": "0.1",
+            "storage": {"filesystem": {"rootdirectory": "/data"}, "delete": {"enabled": True}},
+            "http": {"addr": front.backend, "relativeurls": True},
+            **ways[login],
+        }
+        start = (
+            'echo "$1" >/ca.pem; echo "$2" >/htpasswd; echo "$3" >/c; exec docker-registry serve /c'
+        )
+        files = (
+            front.authority.cert_pem.bytes().decode(),
+            f"writer:{bcrypt.hashpw(PASSWORD.encode(), bcrypt.gensalt(4)).decode()}",
+            json.dumps(config),
+        )
+        engine = docker.from_env()
+        container = engine.containers.run(
+            image, ["bash", "-c", start, "-", *files], detach=True, network_mode="host"
+        )
+        threading.Thread(target=front.serve_forever, daemon=True).start()
+        try:
+            wait_for(lambda: _accepts(address))
+            yield front
+        finally:
+            front.shutdown()
+            container.remove(force=True)
+
+
+def docker_config(folder: Path, host: str, user: str, password: str = PASSWORD) -> dict[str, str]:
+    """The variable that makes this the only login."""
+    folder.mkdir(parents=True, exist_ok=True)
+    login = base64.b64encode(f"{user}:{password}".encode()).decode()
+    plugins = [str(Path.home() / ".docker/cli-plugins")]
+    settings = {"auths": {host: {"auth": login}} if user else {}, "cliPluginsExtraDirs": plugins}
+    (folder / "config.json").write_text(json.dumps(settings))
+    return {"DOCKER_CONFIG": str(folder)}
+
+
+@contextmanager
+def fresh_machine(containerd: bool = False) -> Iterator[dict[str, str]]:
+    """The variables of an engine and a user that have built nothing. It needs root."""
+    with TemporaryDirectory(prefix="rig-") as name:
+        folder, host = Path(name), f"unix://{name}/docker.sock"
+        own = {
+            "containerd-namespace": folder.name,
+            "containerd-plugins-namespace": f"{folder.name}p",
+        }
+        settings = {"features": {"containerd-snapshotter": containerd}, **own}
+        (folder / "daemon.json").write_text(json.dumps(settings))
+        command = [
+            *(shutil.which("dockerd") or "dockerd", f"--config-file={name}/daemon.json"),
+            *(f"--host={host}", f"--pidfile={name}/pid"),
+            *(f"--data-root={name}/data", f"--exec-root={name}/run", "--bridge=none"),
+            *(
+                "--userland-proxy=false",
+                "--iptables=false",
+                "--ip-forward=false",
+                "--ip-masq=false",
+            ),
+        ]
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
+        ) as daemon:
+            try:
+                wait_for(lambda: run("docker", "-H", host, "images", "--all", check=False))
+                if base := os.environ.get("SPARKBUILD_BOOTSTRAPPED_BASE"):
+                    bases = run(
+                        "docker", "images", f"{base}-*", "--format={{.Repository}}:{{.Tag}}"
+                    )
+                    run("sh", "-c", 'docker save "$@" | docker -H "$0" load', host, *bases.split())
+                yield {
+                    "DOCKER_HOST": host,
+                    "SPARKBUILD_NETWORK": "host",
+                    "XDG_CACHE_HOME": f"{name}/cache",
+                    "XDG_STATE_HOME": f"{name}/state",
+                }
+            finally:
+                daemon.terminate()
