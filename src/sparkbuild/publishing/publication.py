@@ -63,7 +63,7 @@ def content_tag(plan: Plan) -> str:
 
 def read(index: Blob | None) -> Publication | None:
     """None for anything that this sparkbuild would not have published."""
-    if index is None or len(index.manifest.manifests) != 2:
+    if index is None or index.media_type != INDEX or len(index.manifest.manifests) != 2:
         return None
     try:
         facts = Facts.model_validate_json(index.manifest.annotations.get(ANNOTATION, ""))

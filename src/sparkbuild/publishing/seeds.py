@@ -25,7 +25,9 @@ MOST_CANDIDATES = 30
 def _candidates(plan: Plan, own: Sequence[str], registry: Registry) -> list[Publication]:
     """The plan's own tags first: their users hold those layers."""
     listed = registry.tags(missing_ok=True)
-    names = [*(tag for tag in own if tag in listed), *filter(tags.is_readable, listed)]
+    # The image that was pushed last may be this run's, and have no readable tag yet.
+    first = [tag for tag in (*own, tags.INCOMING + plan.architecture) if tag in listed]
+    names = [*first, *filter(tags.is_readable, listed)]
     found = (
         publication.read(registry.manifest(tag))
         for tag in list(dict.fromkeys(names))[:MOST_CANDIDATES]
