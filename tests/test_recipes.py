@@ -52,7 +52,7 @@ def args(text):
 @pytest.mark.parametrize("name", catalog.shipped())
 def test_shipped_recipes_are_clean_and_fit_the_schema(name):
     locked = load_recipe(name, check_serving=True).locked[1].pins.vllm
-    assert locked == ("0.36.0" if name == "vllm-0.36" else "0.34.0")
+    assert locked == {"vllm-0.22": "0.22.1", "vllm-0.36": "0.36.0"}.get(name, "0.34.0")
     jsonschema.validate(yaml.safe_load(catalog.shipped()[name].read_text()), json_schema())
 
 
@@ -71,10 +71,8 @@ def test_recipes_lists_models_and_nodes_without_an_engine(no_engine):
         "qwen35-122b-2x": 2,
         "qwen35-397b": 4,
     }
-    assert listed == {
-        name: (count, None)
-        for name, count in {**nodes, "vllm-0.34": None, "vllm-0.36": None}.items()
-    }
+    stacks = dict.fromkeys(["vllm-0.22", "vllm-0.34", "vllm-0.36"])
+    assert listed == {name: (count, None) for name, count in {**nodes, **stacks}.items()}
 
 
 def test_maps_merge_lists_replace_and_null_removes(load):

@@ -11,7 +11,7 @@ on:
       stacks: &stacks
         description: A JSON list with one job's recipes in each entry, separated by spaces
         type: string
-        default: '["vllm-0.34 gemma4-26b glm47-4x qwen35-122b qwen35-122b-2x qwen35-397b", "vllm-0.36"]'
+        default: '["vllm-0.34 gemma4-26b glm47-4x qwen35-122b qwen35-122b-2x qwen35-397b", "vllm-0.36", "vllm-0.22"]'
       runner: &runner
         description: An arm64 runner builds natively, and an x86 one cross-builds
         type: string

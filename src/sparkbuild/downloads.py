@@ -47,5 +47,4 @@ def identify(name: str, version: str, suffix: str, network: Network) -> dict[str
         link = package.link
         digest = (link.hash_option or {}).get("sha256", [""])[0]
         digest = digest or fetch.download(session, link, Path(os.devnull))
-    version = str(package.version) if version == fetch.LATEST else version
-    return {"name": name, "version": version, "file": link.filename, "sha256": digest}
+    return {"name": name, "version": str(package.version), "file": link.filename, "sha256": digest}

@@ -61,6 +61,23 @@ def lock(
     lock(recipe, upgrade, network, trust, json)
 
 
+@app.command(epilog="Example: sparkbuild upgrade -r my-model.yaml --vllm 0.36.0")
+def upgrade(
+    recipe: Annotated[str, typer.Option("--recipe", "-r", help="Your recipe's file.")],
+    vllm: Annotated[str, typer.Option(metavar="VERSION", help="A release, or latest.")],
+    flashinfer: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="Default: the one that this vLLM pins.")
+    ] = None,
+    network: Network = None,
+    trust: Trust = False,
+    json: Json = False,
+) -> None:
+    """Move a recipe to another vLLM, and say which patches, flags and variables no longer fit."""
+    from sparkbuild.commands.upgrade import upgrade
+
+    upgrade(recipe, vllm, flashinfer, network, trust, json)
+
+
 @app.command(epilog="Example: sparkbuild patches -r qwen35-122b --vllm latest")
 def patches(
     recipe: Recipe = DEFAULT_RECIPE,

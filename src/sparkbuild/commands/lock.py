@@ -11,7 +11,7 @@ from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.recipe.lockfile import Lock, lock_path, nearby_locks, read_lock
 
 
-def _changes(old: Lock | None, new: Lock) -> list[str]:
+def changed_packages(old: Lock | None, new: Lock) -> list[str]:
     before, after = (
         {w.name: w.version for w in lock.wheels["arm64"]} if lock else {} for lock in (old, new)
     )
@@ -37,7 +37,7 @@ def lock(name: str, upgrade: bool, network_mode: str | None, trusted: bool, as_j
             new = create_lock(recipe, previous, upgrade, engine, network_mode)
         with paths.replacing(path) as partial:
             partial.write_text(new.text())
-        changes = _changes(previous, new)
+        changes = changed_packages(previous, new)
     if as_json:
         terminal.result_json({"lock": str(path), "written": current is None, "changes": changes})
     elif current:

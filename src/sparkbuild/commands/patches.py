@@ -14,7 +14,7 @@ from sparkbuild.recipe.loader import load_recipe
 HEADINGS = ["Patch", "Tree", "Version", "Verdict"]
 
 
-def _driver(locked: Plan, tried: Plan, network: Network) -> tuple[str, dict[str, object]]:
+def driver_remark(locked: Plan, tried: Plan, network: Network) -> tuple[str, dict[str, object]]:
     before, after = (trying.driver_floor(plan, network) for plan in (locked, tried))
     release = f"vLLM {tried.lock.wheel('vllm', tried.architecture).version}"
     if raised := after.cuda > before.cuda:
@@ -23,6 +23,13 @@ def _driver(locked: Plan, tried: Plan, network: Network) -> tuple[str, dict[str,
     else:
         said = f"{release} does not raise the driver floor: it needs {after}."
     return said, {"raised": raised, "oldest_driver": after.driver, "cuda": after.release}
+
+
+def show_findings(findings: list[verdicts.Finding]) -> None:
+    if findings:
+        terminal.table(HEADINGS, [astuple(finding)[:4] for finding in findings])
+    else:
+        terminal.result("The recipe has no patches.")
 
 
 def patches(
@@ -38,16 +45,14 @@ def patches(
     locked = make_plan(recipe, platform)
     tried = trying.with_releases(locked, vllm, flashinfer, cutlass, network)
     findings = verdicts.judge(tried, network)
-    remark, driver = _driver(locked, tried, network) if vllm else ("", None)
+    remark, driver = driver_remark(locked, tried, network) if vllm else ("", None)
     if summary_file:
         rows = map(astuple, findings)
         summary.append(summary_file, f"Patches of {recipe.name}", [*HEADINGS, "Why"], rows, remark)
     if as_json:
         terminal.result_json({"patches": [*map(asdict, findings)], "driver": driver})
-    elif findings:
-        terminal.table(HEADINGS, [astuple(finding)[:4] for finding in findings])
     else:
-        terminal.result("The recipe has no patches.")
+        show_findings(findings)
     if remark and not as_json:
         terminal.result(remark)
     verdicts.refuse_conflicts(findings)

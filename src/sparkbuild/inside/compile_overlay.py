@@ -37,6 +37,7 @@ def kernel_flags(arch: str) -> list[str]:
 def compile_command(compiler: str, arch: str, source: str, output: str) -> list[str]:
     cutlass = Path(os.environ["VLLM_CUTLASS_SRC_DIR"])
     includes = [cutlass / "include", cutlass / "tools/util/include", VLLM_SOURCES]
+    includes.append(VLLM_SOURCES / "libtorch_stable")  # Where the kernels are up to vLLM 0.30.
     return [
         *(str(TOOLKIT / "bin/nvcc"), "-ccbin", compiler, "-c", source, "-o", output),
         *kernel_flags(arch),

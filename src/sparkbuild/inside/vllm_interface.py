@@ -39,7 +39,12 @@ def _name(action: argparse.Action) -> str:
 def main(target: str) -> None:
     # With no GPU, the parser's defaults need a platform to be chosen for them.
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
-    from vllm import envs
+    from vllm import envs, platforms
+
+    if platforms.current_platform.is_unspecified():  # Older releases ignore the variable.
+        from vllm.platforms.cpu import CpuPlatform
+
+        platforms.current_platform = CpuPlatform()
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 

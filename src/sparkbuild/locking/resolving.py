@@ -25,8 +25,11 @@ INDEX_VARIABLES = ("UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_INDEX", "UV_INDEX_
 BUILD_TOOLS = ("uv", "unearth")
 # cuobjdump and nvdisasm are for verification; mods expect pip and uv.
 IMAGE_TOOLS = ("ninja", "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm", "pip", "uv")
-# With a CUDA 13 driver the CuTe DSL always loads its cu13 libraries.
-UNUSED = ("nvidia-cutlass-dsl-libs-cu12",)
+UNUSED = (
+    "nvidia-cutlass-dsl-libs-cu12",  # With a CUDA 13 driver the DSL loads its cu13 libraries.
+    "flashinfer-cubin",  # 1.5 GB of machine code for data-centre GPUs.
+)
+DSL_BASE, DSL_CU13 = "nvidia-cutlass-dsl-libs-base", "nvidia-cutlass-dsl-libs-cu13"
 REFUSED = {
     "nvidia-cutlass-dsl": (
         SpecifierSet("==4.5.0.*"),
@@ -122,11 +125,14 @@ class Resolver:
             architecture,
             requirements=[*requirements, *overrides],
             overrides=overrides,
-            excludes=UNUSED,
+            excludes=[name for name in UNUSED if name not in held],
         )
         wheels = self._wheels(architecture, [re.sub(r"\[.*\]", "", line) for line in versions])
-        refuse_known_faults({wheel.name: wheel.version for wheel in wheels})
-        return wheels
+        locked = {wheel.name: wheel.version for wheel in wheels}
+        refuse_known_faults(locked)
+        # In 4.5 these are two builds of the same files, and an installer would mix them.
+        clashing = locked.get(DSL_CU13, "").startswith("4.5.")
+        return [wheel for wheel in wheels if not (clashing and wheel.name == DSL_BASE)]
 
 
 def _supported_tags(architecture: Architecture) -> list[tags.Tag]:

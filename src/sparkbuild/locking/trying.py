@@ -1,5 +1,6 @@
 """Trying other releases than a lock's, with no engine and without resolving their dependencies."""
 
+import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -48,11 +49,26 @@ def with_releases(
     return replace(plan, lock=plan.lock.model_copy(update=changes))
 
 
+def _vllm_wheel(plan: Plan, network: Network) -> zipfile.ZipFile:
+    locked = plan.lock.wheel("vllm", plan.architecture)
+    return zipfile.ZipFile(downloads.cached(locked.model_dump(), network))
+
+
+def pins_for(plan: Plan, vllm: str, flashinfer: str | None, network: Network) -> dict[str, str]:
+    """Unless one is named, the FlashInfer is the one that this vLLM was released with."""
+    tried = with_releases(plan, vllm, flashinfer, None, network)
+    version = tried.lock.wheel("vllm", plan.architecture).version
+    with _vllm_wheel(tried, network) as wheel:
+        metadata = wheel.read(f"vllm-{version}.dist-info/METADATA").decode()
+    required = re.search(r"(?m)^Requires-Dist: flashinfer[-_]python *== *([\w.]+)", metadata)
+    named = tried.lock.wheel("flashinfer-python", plan.architecture).version
+    return {"vllm": version, "flashinfer": required[1] if required and not flashinfer else named}
+
+
 def driver_floor(plan: Plan, network: Network) -> drivers.Floor:
     """What the toolchain and vLLM's own libraries ask for."""
-    archive = downloads.cached(plan.lock.wheel("vllm", plan.architecture).model_dump(), network)
     capability, chosen = layout.capabilities(plan.build.arch)[0], {}
-    with zipfile.ZipFile(archive) as wheel, TemporaryDirectory() as scratch:
+    with _vllm_wheel(plan, network) as wheel, TemporaryDirectory() as scratch:
         for name in (name for name in wheel.namelist() if name.endswith(".so")):
             library = Path(wheel.extract(name, scratch))
             chosen[name] = fatbin.chosen_code(library, capability)

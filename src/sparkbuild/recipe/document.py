@@ -172,14 +172,18 @@ def _read_text(path: Path) -> str:
         raise _stop(place, f"this is not plain text: {error.reason}", "Save it as UTF-8.") from None
 
 
-def read_document(path: Path, problems: list[Problem]) -> Node:
-    """Mistakes that still leave a tree go to `problems`; the others are raised."""
-    # Web pages indent with no-break spaces, which YAML would take for part of the key.
-    text = re.sub(
+def with_plain_spaces(text: str) -> str:
+    """Web pages indent with no-break spaces, which YAML would take for part of the key."""
+    return re.sub(
         r"(?m)^[ \xa0]*(?:-[ \xa0]+|[\w.-]+:[ \xa0]+)?",
         lambda lead: lead[0].replace("\xa0", " "),
-        _read_text(path),
+        text,
     )
+
+
+def read_document(path: Path, problems: list[Problem]) -> Node:
+    """Mistakes that still leave a tree go to `problems`; the others are raised."""
+    text = with_plain_spaces(_read_text(path))
     source = Source(path, text.splitlines())
     events = yaml.parse(text, yaml.CSafeLoader)
     composer = _Composer(source, events, problems)

@@ -5,6 +5,8 @@ import json
 import os
 from typing import Any
 
+from packaging.version import Version
+
 from ..layout import OVERLAY, SITE, capabilities
 from . import OUR_KERNEL_PATCH, OUR_TILES_PATCH, fake_gpu, image
 from .image import Found, require, require_none
@@ -69,6 +71,15 @@ def _answers(gate: Any) -> dict[int, bool]:
     return {each: _custom_ops.cutlass_group_gemm_supported(each) for each in CAPABILITIES}
 
 
+def _w4a8_follows_the_gate() -> bool:
+    """Their kernel is Hopper's. From 0.31, vLLM itself keeps them there."""
+    if Version(image.build()["vllm"]).release >= (0, 31):
+        return False
+    from vllm.model_executor.layers.fused_moe.experts.cutlass_moe import CutlassExpertsW4A8Fp8
+
+    return bool(CutlassExpertsW4A8Fp8._supports_current_device())
+
+
 def gate() -> Found:
     from vllm import sparkbuild_gate
     from vllm.model_executor.layers.quantization.utils import w8a8_utils
@@ -109,6 +120,8 @@ def gate() -> Found:
     sparkbuild_gate.self_test_record().unlink(missing_ok=True)
     expect("after a passed self-test", True, opens=True)
     expect("while a pass is remembered", opens=True)
+    if _w4a8_follows_the_gate():
+        faults.append("it also lets in the W4A8 experts; add the patch vllm/w4a8-sm90-only")
 
     library, sparkbuild_gate.LIBRARY = sparkbuild_gate.LIBRARY, SITE / "absent.so"
     expect("without our library")
