@@ -23,6 +23,7 @@ def tag_of(result):
 
 
 def test_the_content_tag_comes_first_and_an_unchanged_recipe_needs_no_engine(team, tmp_path):
+    team.revise(f"echo {team.path} > /new")  # A layer that no other repository can lend.
     first = team.publish("--tag", "latest", "--summary", tmp_path / "summary.md")
     written = list(dict.fromkeys(team.tags_written()))
     assert written == [INCOMING, tag_of(first), READABLE, "latest"]
