@@ -118,3 +118,9 @@ def test_render_writes_a_context_and_overwrites_nothing(tmp_path):
     printed = cli("render", "--context", tmp_path / "context").stdout
     assert (tmp_path / "context/Dockerfile").read_text() == printed == plan().dockerfile
     assert "not an empty folder" in cli("render", "--context", tmp_path, expect=2).stderr
+
+
+def test_a_tree_with_no_patches_does_not_swallow_the_next_instruction(tmp_path):
+    dockerfile = plan(write_recipe(tmp_path, strategy="source", patches=[])).dockerfile
+    assert "inside.patching cutlass /cutlass\n" in dockerfile
+    assert not re.search(r"\\\n *\n", dockerfile)

@@ -46,7 +46,7 @@ def prepare(folder: Path) -> None:
     # Only this needs sparkbuild's dependencies, and the GPU's machine may not have them.
     from sparkbuild import downloads
     from sparkbuild.inside import fetch
-    from sparkbuild.locking.cutlass import cutlass_source
+    from sparkbuild.locking.sources import cutlass_source
     from sparkbuild.network import read_network
     from sparkbuild.recipe.loader import load_recipe
 

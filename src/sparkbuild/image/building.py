@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sparkbuild import paths, terminal
 from sparkbuild.engine import Engine, Image
-from sparkbuild.errors import BuildError
+from sparkbuild.errors import BuildError, PrerequisiteError
 from sparkbuild.image import buildkit, disk, reports, verification
 from sparkbuild.image.plan import INPUTS_LABEL, Plan, changed_inputs
 from sparkbuild.image.stages import Seed
@@ -79,6 +79,12 @@ def _build(
     from sparkbuild.image import verdicts  # Slow to import, and an up-to-date image needs none.
 
     start = time.monotonic()
+    compiles = plan.build.strategy == "source" and not plan.derived
+    if compiles and engine.architecture != plan.architecture:
+        raise PrerequisiteError(
+            f"a source build for {plan.platform} would run its compilers under emulation",
+            f"Build it on an {plan.architecture} machine, or use 'strategy: overlay'.",
+        )
     changed = _what_changed(plan, readable_tag, engine)
     terminal.notice(f"Building {plan.image}" + (f": {'; '.join(changed)}" if changed else ""))
     base = own_base = buildkit.find_base(plan, engine)

@@ -13,6 +13,7 @@ CONTENTS_LABEL = "sparkbuild.contents"
 
 class Contents(Strict):
     architecture: Architecture
+    strategy: str
     patches: list[str]
     kernels: bool
     records: dict[str, str]  # The SHA-256 of each file in layout.RECORDS.

@@ -150,6 +150,7 @@ def make_plan(
     wheels = {wheel.file: wheel.sha256.encode() for wheel in lock.wheels[target]}
     named = build.model_dump(include={"vllm", "flashinfer", "cutlass", "cuda", "arch", "revision"})
     inputs = {"platform": platform, "base": bases[target], **{k: str(v) for k, v in named.items()}}
+    inputs |= {"strategy": build.strategy} if build.strategy != "overlay" else {}
     for name, files in {"wheels": wheels, **rendered.files_by_input}.items():
         inputs[name] = fingerprint(files)[:16]
     return Plan(

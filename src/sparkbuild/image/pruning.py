@@ -16,6 +16,7 @@ SEED_TAG = "sparkbuild-seed"  # In no registry. It marks the layers that a build
 OUR_STEP = re.compile(
     r"^mount / from exec .*[ ,]/sparkbuild(/inside/|/native|/cutlass| && python3)"
     r"|^\[(linux/\S+ )?sparkbuild-[\w-]+ "
+    r"|^cached mount /ccache .*/sparkbuild && python3"
     rf"|^pulled from \S+:{SEED_TAG}@"
 )
 

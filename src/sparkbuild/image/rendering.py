@@ -12,7 +12,7 @@ import jinja2
 from sparkbuild import paths
 from sparkbuild.image.contents import CONTENTS_LABEL, Contents
 from sparkbuild.inside import layout
-from sparkbuild.inside.patchfile import TREES, Patch
+from sparkbuild.inside.patchfile import Patch, trees_for
 from sparkbuild.recipe.loader import Recipe
 from sparkbuild.recipe.lockfile import Architecture, Lock
 from sparkbuild.recipe.mods import Mod
@@ -67,7 +67,7 @@ def _mod_files(mods: Sequence[Mod]) -> dict[str, Files]:
 
 
 def _tree_step(tree: str, patches: list[Patch]) -> dict[str, list[str]]:
-    chosen = [(patch, context_paths(patch)) for patch in patches if tree in patch.trees]
+    chosen = [(patch, context_paths(patch)) for patch in patches if patch.part(tree)]
     files = (where[file] for patch, where in chosen for file in (patch.path, *patch.adds.values()))
     return {"patches": [where[p.path] for p, where in chosen], "files": list(dict.fromkeys(files))}
 
@@ -101,6 +101,7 @@ def render(
     records = {"lock.json": by_input["the lock"][lock_name], "recipe.json": recipe_json.encode()}
     contents = Contents(
         architecture=target,
+        strategy=recipe.settings.build.strategy,
         patches=[patch.name for patch in recipe.patches],
         kernels=any(patch.kernels for patch in recipe.patches),
         records={k: hashlib.sha256(v).hexdigest() for k, v in (records | patch_files).items()},
@@ -119,7 +120,8 @@ def render(
         debian_packages=DEBIAN_PACKAGES,
         layers=[layer for layer in layout.LAYERS if layer in layers],
         trees={
-            tree: _tree_step(tree, recipe.patches) for trees in TREES.values() for tree in trees
+            tree: _tree_step(tree, recipe.patches)
+            for tree in trees_for(recipe.settings.build.strategy)
         },
         kernels=[context_paths(patch)[file] for patch in recipe.patches for file in patch.kernels],
         patch_files=list(patch_files),

@@ -17,7 +17,7 @@ from sparkbuild.inside.verify import GROUPS, OUR_KERNEL_PATCH, RESULT_PREFIX
 
 
 def checks_for(contents: Contents) -> list[str]:
-    skipped = set()
+    skipped = set() if contents.strategy == "source" else {"source"}
     if not contents.kernels:
         skipped.add("kernels")
     if OUR_KERNEL_PATCH not in contents.patches:

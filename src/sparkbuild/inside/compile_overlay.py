@@ -4,13 +4,11 @@ nvcc is the builder's own. The C++ compiler, the headers and the libraries are t
 """
 
 import os
-import shlex
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .jobs import jobs_here
+from .jobs import jobs_here, run
 from .layout import OVERLAY, SITE, capabilities, triplet
 
 # The Dockerfile mounts these.
@@ -58,12 +56,6 @@ def link_command(compiler: str, objects: list[str]) -> list[str]:
 
 def _cuda(site: Path, folder: str) -> list[Path]:
     return list(site.glob(f"nvidia/cu[0-9]*/{folder}"))
-
-
-def run(command: list[str]) -> None:
-    print(shlex.join(command), flush=True)
-    if status := subprocess.call(command):
-        sys.exit(f"error: {Path(command[0]).name} exited with status {status}")
 
 
 def main(architecture: str, arch: str, *files: str) -> None:

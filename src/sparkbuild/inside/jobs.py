@@ -1,7 +1,10 @@
-"""How many compilers fit in memory."""
+"""Running compilers, and how many of them fit in memory."""
 
 import os
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 GIB = 1 << 30
@@ -23,3 +26,9 @@ def jobs_for(processors: int, available_memory: int) -> int:
 def jobs_here() -> int:
     [kibibytes] = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
     return jobs_for(len(os.sched_getaffinity(0)), int(kibibytes) * 1024)
+
+
+def run(command: list[str]) -> None:
+    print(shlex.join(command), flush=True)
+    if status := subprocess.call(command):
+        sys.exit(f"error: {Path(command[0]).name} exited with status {status}")

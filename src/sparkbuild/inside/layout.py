@@ -6,6 +6,7 @@ from pathlib import Path
 PYTHON = "3.13"
 SITE = Path(f"/usr/local/lib/python{PYTHON}/dist-packages")
 OVERLAY = SITE / "vllm/_sparkbuild_C.so"
+OLDER_UNITS = SITE / "vllm/_sparkbuild_older_units.txt"  # Of a source build.
 RECORDS = Path("/opt/sparkbuild")
 
 MACHINES = {"arm64": "aarch64", "amd64": "x86_64"}
@@ -26,7 +27,12 @@ LAYERS = {
 }
 
 # Each tree that patches apply to, as a folder of SITE. vLLM's CUTLASS exists only while compiling.
-INSTALLED_TREES = {"vllm": ".", "flashinfer": ".", "flashinfer-cutlass": "flashinfer/data/cutlass"}
+INSTALLED_TREES = {
+    "vllm": ".",
+    "vllm-python": ".",
+    "flashinfer": ".",
+    "flashinfer-cutlass": "flashinfer/data/cutlass",
+}
 
 
 def layer_of(package: str) -> str:

@@ -3,9 +3,11 @@
 import codecs
 import difflib
 import hashlib
+import os
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 TREES = {
@@ -13,6 +15,9 @@ TREES = {
     "flashinfer": ("flashinfer",),
     "cutlass": ("cutlass", "flashinfer-cutlass"),
 }
+# A source build applies one part of a vLLM patch to the wheel, and the other before it compiles.
+VLLM_PYTHON, VLLM_SOURCE = "vllm-python", "vllm-source"
+COMPILED = ("csrc/", "cmake/", "CMakeLists.txt")
 REQUIRED = ("Subject", "Applies-To", "Upstream-Status")
 FIELDS = (*REQUIRED, "Requires", "Adds", "Kernel", "Excludes", "Upstream-Probe", "Trees")
 # What `git format-patch` writes above the subject.
@@ -37,6 +42,7 @@ class Patch:
     excludes: tuple[str, ...]
     probe: tuple[str, str] | None  # a path in the tree, and text that upstream's fix puts there
     diff: bytes
+    includes: tuple[str, ...] = ()  # If any, all other paths are skipped.
 
     @property
     def name(self) -> str:
@@ -45,6 +51,38 @@ class Patch:
     @property
     def sha256(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
+
+    def part(self, tree: str) -> "Patch | None":
+        """What it does to a tree, if anything."""
+        if tree not in (VLLM_PYTHON, VLLM_SOURCE):
+            return self if tree in self.trees else None
+
+        def belongs(path: str) -> bool:
+            return path.startswith(COMPILED) == (tree == VLLM_SOURCE)
+
+        named = re.findall(
+            rb'(?m)^(?:(?:---|\+\+\+|diff --git) [^/\s]+/|rename to "?)(.+)', self.diff
+        )
+        paths = [*self.adds, *map(os.fsdecode, named)] or ["vllm/"]
+        if self.project != "vllm" or not any(map(belongs, paths)):
+            return None
+        patterns = tuple(f"{start}*" for start in COMPILED)
+        return replace(
+            self,
+            adds={path: source for path, source in self.adds.items() if belongs(path)},
+            excludes=(*self.excludes, *patterns * (tree == VLLM_PYTHON)),
+            includes=patterns * (tree == VLLM_SOURCE),
+            probe=self.probe if self.probe and belongs(self.probe[0]) else None,
+        )
+
+
+def trees_for(strategy: str) -> list[str]:
+    vllm = [VLLM_SOURCE, VLLM_PYTHON] if strategy == "source" else TREES["vllm"]
+    return [*vllm, *TREES["flashinfer"], *TREES["cutlass"]]
+
+
+def parts(patches: Iterable[Patch], tree: str) -> list[Patch]:
+    return [part for patch in patches if (part := patch.part(tree))]
 
 
 def unix_text(content: bytes) -> bytes:

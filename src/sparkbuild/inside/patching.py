@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .patchfile import Patch, PatchFormatError, read_patch, tree_path
+from .patchfile import VLLM_SOURCE, Patch, PatchFormatError, parts, read_patch, tree_path
 
 APPLIES, UPSTREAM, CONFLICTS = "applies", "already upstream", "conflicts"
 STAMP_HEADER = "sparkbuild_patches.h"
@@ -33,8 +33,9 @@ def _git_apply(patch: Patch, tree: Path, *options: str) -> subprocess.CompletedP
         "GIT_CEILING_DIRECTORIES": str(tree.resolve().parent),
         "GIT_CONFIG_NOSYSTEM": "1",
     }
-    excludes = [f"--exclude={pattern}" for pattern in patch.excludes]
-    command = ["git", "apply", "--whitespace=nowarn", *excludes, *options]
+    limits = [f"--exclude={pattern}" for pattern in patch.excludes]
+    limits += [f"--include={pattern}" for pattern in patch.includes]
+    command = ["git", "apply", "--whitespace=nowarn", *limits, *options]
     return subprocess.run(command, input=patch.diff, cwd=tree, env=environment, capture_output=True)
 
 
@@ -119,7 +120,7 @@ def stamp(patch: Patch) -> str:
 
 def main(tree_name: str, folder: str, *patch_paths: str) -> None:
     tree = Path(folder)
-    patches = [read_patch(Path(path)) for path in patch_paths]
+    patches = parts((read_patch(Path(path)) for path in patch_paths), tree_name)
     for patch in patches:
         result = apply(patch, tree)
         if result.verdict == CONFLICTS:
@@ -127,10 +128,11 @@ def main(tree_name: str, folder: str, *patch_paths: str) -> None:
         print(f"{patch.name}: {result.verdict}")
         for name in changed_paths(patch, tree):
             compileall.compile_file(tree / name, force=True, quiet=1)
-    if tree_name == "cutlass":
-        # Compiled into our library, this shows that the compiler read this tree and no other.
+    if headers := {"cutlass": "include", VLLM_SOURCE: "cmake"}.get(tree_name):
+        # Compiled into a library, this shows that the compiler read this tree and no other.
+        # Only CUTLASS's may be on the include path.
         stamps = json.dumps(" ".join(map(stamp, patches)))
-        (tree / "include" / STAMP_HEADER).write_text(f"#define SPARKBUILD_PATCHES {stamps}\n")
+        (tree / headers / STAMP_HEADER).write_text(f"#define SPARKBUILD_PATCHES {stamps}\n")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,9 @@ def split(text: bytes) -> dict[str, str]:
                 group = layer_of(wheel["name"]) if kind == "wheels" else kind
                 line = "{name}=={version} --hash=sha256:{sha256}\n".format_map(wheel)
                 files[f"{group}-{architecture}.txt"] += line
-    return files | {f"{name}.json": json.dumps(source) for name, source in lock["sources"].items()}
+    vllm = lock["sources"]["vllm"]
+    sources = {**lock["sources"], "vllm-whole": {**vllm, "folder": vllm["folder"].split("/")[0]}}
+    return files | {f"{name}.json": json.dumps(source) for name, source in sources.items()}
 
 
 def main(lock_path: str, folder: str) -> None:

@@ -3,16 +3,16 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sparkbuild import downloads, terminal
+from sparkbuild import terminal
 from sparkbuild.engine import Engine
 from sparkbuild.errors import UsageError
 from sparkbuild.image import buildkit, disk
 from sparkbuild.image.plan import PLATFORMS, make_plan
-from sparkbuild.locking.cutlass import carrier_of, cutlass_source
 from sparkbuild.locking.resolving import Resolver, refuse_known_faults
+from sparkbuild.locking.sources import carrier_of, cutlass_source, vllm_source
 from sparkbuild.network import Network, read_network
 from sparkbuild.recipe.loader import Recipe
-from sparkbuild.recipe.lockfile import FORMAT, Interface, Lock, Source, Sources
+from sparkbuild.recipe.lockfile import FORMAT, Interface, Lock, Sources
 from sparkbuild.recipe.model import Pins
 
 
@@ -22,14 +22,6 @@ def refuse_impossible(pins: Pins) -> None:
     for package, key in {"vllm": "vllm", "flashinfer-python": "flashinfer"}.items():
         if package in pins.packages:
             raise UsageError(f"build.packages cannot pin {package}", f"Set build.{key} instead.")
-
-
-def _sources(pins: Pins, network: Network) -> Sources:
-    sdist = downloads.identify("vllm", pins.vllm, ".tar.gz", network)
-    return Sources(
-        vllm=Source(**sdist, folder=f"{sdist['file'].removesuffix('.tar.gz')}/csrc"),
-        cutlass=cutlass_source(pins.cutlass, network),
-    )
 
 
 def _ask_vllm(
@@ -63,7 +55,9 @@ def create_lock(
         base_digest=digest or engine.registry_digest(pins.base),
         wheels={name: resolver.image(pins, name) for name in PLATFORMS.values()},
         tools={name: resolver.tools(name) for name in PLATFORMS.values()},
-        sources=_sources(pins, network),
+        sources=Sources(
+            vllm=vllm_source(pins.vllm, network), cutlass=cutlass_source(pins.cutlass, network)
+        ),
         vllm=Interface(flags={}, variables=[]),
     )
     if draft.base_digest is None:

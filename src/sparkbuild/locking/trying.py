@@ -14,7 +14,7 @@ from sparkbuild.image.plan import Plan
 from sparkbuild.inside import layout
 from sparkbuild.inside.fetch import LATEST
 from sparkbuild.inside.verify import drivers, fatbin
-from sparkbuild.locking.cutlass import CARRIERS, cutlass_source
+from sparkbuild.locking.sources import CARRIERS, cutlass_source, vllm_source
 from sparkbuild.network import Network
 from sparkbuild.recipe.lockfile import Wheel
 
@@ -44,6 +44,8 @@ def with_releases(
         for name, (version, suffix) in wanted.items()
         if version
     }
+    if "vllm" in others and plan.build.strategy == "source":
+        sources = sources.model_copy(update={"vllm": vllm_source(others["vllm"].version, network)})
     wheels = [others.get(wheel.name, wheel) for wheel in plan.lock.wheels[plan.architecture]]
     changes = {"sources": sources, "wheels": plan.lock.wheels | {plan.architecture: wheels}}
     return replace(plan, lock=plan.lock.model_copy(update=changes))

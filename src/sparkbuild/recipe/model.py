@@ -97,8 +97,8 @@ class Pins(Strict):
 
 class Build(Pins):
     arch: Arch = Field("sm_121f", description="The GPU that our kernels are compiled for")
-    strategy: Literal["overlay"] = Field(
-        "overlay", description="Install the official wheels and compile only our kernels"
+    strategy: Literal["overlay", "source"] = Field(
+        "overlay", description="Compile only our kernels, or vLLM's own libraries as well"
     )
     revision: int = Field(0, ge=0, description="Raise it to take in Debian's updates")
     patches: list[str] = Field([], description="Shipped patches by name, or files, in order")

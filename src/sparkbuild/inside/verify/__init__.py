@@ -4,7 +4,7 @@ from pathlib import Path
 
 # Each group is one container, and its checks share their imports.
 GROUPS = (
-    ("records", "versions", "patches", "kernels", "components", "runtime", "cute-dsl"),
+    ("records", "versions", "patches", "kernels", "source", "components", "runtime", "cute-dsl"),
     ("torch", "ops", "gate"),
     ("flashinfer",),
 )

@@ -16,6 +16,7 @@ CHECKS: dict[str, Callable[[], image.Found]] = {
     "patches": contents.patches,
     "runtime": contents.runtime,
     "kernels": binaries.kernels,
+    "source": binaries.source,
     "components": binaries.components,
     "torch": loading.cuda_torch,
     "ops": loading.ops,

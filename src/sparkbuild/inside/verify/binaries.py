@@ -2,16 +2,21 @@
 
 import re
 from collections import Counter, defaultdict
+from pathlib import Path
 
 from .. import patching
-from ..layout import OVERLAY, SITE
+from ..layout import OLDER_UNITS, OVERLAY, SITE
+from ..patchfile import VLLM_SOURCE, parts
 from . import OUR_KERNEL_PATCH, OUR_TILES_PATCH, drivers, fatbin, image
 from .image import Found, require, require_none
 
 # bf16 and fp16, each plain and swapped; and the self-test's copy of each tile.
 OUR_GEMMS = {OUR_KERNEL_PATCH: 4, OUR_TILES_PATCH: 3}
 # vLLM cannot serve on a GPU for which these have nothing.
-ESSENTIAL = ("torch/lib/libtorch_cuda.so", "vllm/_C*.so", "vllm/_moe_C*.so")
+VLLM_LIBRARIES = ("vllm/_C*.so", "vllm/_moe_C*.so")
+ESSENTIAL = ("torch/lib/libtorch_cuda.so", *VLLM_LIBRARIES)
+# vLLM compiles these for Ampere or Ada on every GPU.
+CANNOT_MOVE = re.compile("marlin|scaled_mm_c2x|hadacore")
 
 
 def _tensor_core_counts() -> dict[str, int]:
@@ -22,6 +27,20 @@ def _tensor_core_counts() -> dict[str, int]:
         for name, code in zip(parts[::2], parts[1::2], strict=True)
         if "device_kernel" in name  # CUTLASS's entry point
     }
+
+
+def _has_stamp(library: Path, tree: str, *words: str) -> bool:
+    """Each stamped unit carries its own, and all must agree."""
+    start = f"sparkbuild-{tree.removesuffix('-source')} "
+    stamps = " ".join(map(patching.stamp, parts(image.patches(), tree)))
+    found = set(re.findall(start.encode() + rb"[^\0]*", library.read_bytes()))
+    return found == {(start + " ".join([*words, stamps])).encode()}
+
+
+def _cutlass_faults(library: Path) -> list[str]:
+    cutlass = image.build()["cutlass"]
+    fault = f"{library.name} was not compiled against CUTLASS {cutlass} with this recipe's patches"
+    return [] if _has_stamp(library, "cutlass", cutlass) else [fault]
 
 
 def kernels() -> Found:
@@ -37,12 +56,8 @@ def kernels() -> Found:
     if len(counts) < (ours := sum(n for name, n in OUR_GEMMS.items() if image.has_patch(name))):
         faults.append(f"it has {len(counts)} GEMM kernels, not {ours}")
 
-    series = [patch for patch in image.patches() if "cutlass" in patch.trees]
-    cutlass = image.build()["cutlass"]
-    stamp = f"sparkbuild-cutlass {cutlass} {' '.join(map(patching.stamp, series))}"
-    # Each unit carries its own.
-    if set(re.findall(rb"sparkbuild-cutlass [^\0]*", OVERLAY.read_bytes())) != {stamp.encode()}:
-        faults.append(f"it was not compiled against CUTLASS {cutlass} with this recipe's patches")
+    series, cutlass = parts(image.patches(), "cutlass"), image.build()["cutlass"]
+    faults += _cutlass_faults(OVERLAY)
     require_none(faults)
     each = sorted(counts.values(), reverse=True)
     summary = (
@@ -50,6 +65,33 @@ def kernels() -> Found:
         f"instructions; CUTLASS {cutlass} with {', '.join(p.name for p in series) or 'no patch'}"
     )
     return summary, {"targets": targets, "tensor_core_instructions": each, "cutlass": cutlass}
+
+
+def source() -> Found:
+    arch = image.build()["arch"]
+    older = OLDER_UNITS.read_text().split() if OLDER_UNITS.is_file() else []
+    libraries = sorted(path for pattern in VLLM_LIBRARIES for path in SITE.glob(pattern))
+    faults = [
+        f"{path.name} was not compiled from vLLM's source with this recipe's patches"
+        for path in libraries
+        if not _has_stamp(path, VLLM_SOURCE)
+    ]
+    faults += _cutlass_faults(SITE / "vllm/_C_stable_libtorch.abi3.so")
+    units = (unit for path in libraries for unit in fatbin.units(path))
+    counts = Counter(" and ".join(sorted(map(str, unit))) for unit in units)
+    faults += [
+        f"{count} units are {code}, not {arch}"
+        for code, count in counts.items()
+        if code != arch and (code != arch[:-1] or count > len(older))
+    ]
+    faults += [f"{name} is not {arch}" for name in older if not CANNOT_MOVE.search(name)]
+    require_none(faults)
+    kinds = sorted({match[0] for name in older if (match := CANNOT_MOVE.search(name))})
+    summary = f"{counts[arch]} of vLLM's units are {arch}; {counts[arch[:-1]]} are {arch[:-1]}"
+    return f"{summary}, from an older instruction set: {', '.join(kinds)}", {
+        "units": counts,
+        "older": older,
+    }
 
 
 def components() -> Found:

@@ -17,6 +17,7 @@ from packaging.version import Version
 
 from .. import patching
 from ..layout import INSTALLED_TREES, MACHINES, RECORDS, SITE
+from ..patchfile import parts, trees_for
 from . import EXPECTED, fake_gpu, image
 from .image import Found, require, require_none
 
@@ -61,7 +62,9 @@ def versions() -> Found:
 def patches() -> Found:
     faults, present = [], []
     for tree, subfolder in INSTALLED_TREES.items():
-        series = [patch for patch in image.patches() if tree in patch.trees]
+        if tree not in trees_for(image.build()["strategy"]):
+            continue
+        series = parts(image.patches(), tree)
         with TemporaryDirectory() as scratch:
 
             def read(name: str, folder: Path = SITE / subfolder) -> bytes:

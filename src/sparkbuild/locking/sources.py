@@ -1,4 +1,4 @@
-"""Where a CUTLASS release's headers come from."""
+"""Where vLLM's sources and CUTLASS's headers come from."""
 
 import zipfile
 
@@ -30,3 +30,8 @@ def cutlass_source(version: str, network: Network) -> Source:
         message = f"{carrier['file']} holds CUTLASS {found}, not {version}"
         raise HostError(message, "Check which index served it.")
     return Source(**carrier, folder=folder)
+
+
+def vllm_source(version: str, network: Network) -> Source:
+    sdist = downloads.identify("vllm", version, ".tar.gz", network)
+    return Source(**sdist, folder=f"{sdist['file'].removesuffix('.tar.gz')}/csrc")
