@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -109,9 +110,10 @@ def fresh_machine(containerd: bool = False) -> Iterator[dict[str, str]]:
     """The variables of an engine and a user that have built nothing. It needs root."""
     with TemporaryDirectory(prefix="rig-") as name:
         folder, host = Path(name), f"unix://{name}/docker.sock"
+        namespace = f"rig{secrets.token_hex(4)}"  # The folder's name is not always a valid one.
         own = {
-            "containerd-namespace": folder.name,
-            "containerd-plugins-namespace": f"{folder.name}p",
+            "containerd-namespace": namespace,
+            "containerd-plugins-namespace": f"{namespace}p",
         }
         settings = {"features": {"containerd-snapshotter": containerd}, **own}
         (folder / "daemon.json").write_text(json.dumps(settings))
