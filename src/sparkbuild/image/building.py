@@ -43,11 +43,10 @@ def _adoption(image: Image) -> Path:
     return paths.state() / "adopted" / image.id.partition(":")[2]
 
 
-def adopt(name: str, engine: Engine) -> None:
+def adopt(image: Image) -> None:
     """Note that an image's base came from a registry with it, and is not the local one."""
-    if image := engine.image(name):
-        _adoption(image).parent.mkdir(parents=True, exist_ok=True)
-        _adoption(image).touch()
+    (record := _adoption(image)).parent.mkdir(parents=True, exist_ok=True)
+    record.touch()
 
 
 def _current(name: str, plan: Plan, engine: Engine) -> Image | None:
@@ -87,14 +86,13 @@ def _build(
         )
     changed = _what_changed(plan, readable_tag, engine)
     terminal.notice(f"Building {plan.image}" + (f": {'; '.join(changed)}" if changed else ""))
-    base = own_base = buildkit.find_base(plan, engine)
-    network = read_network()
+    found, network = buildkit.find_base(plan, engine), read_network()
+    base = buildkit.Base(seed.base_digest, local=True) if seed else found
     if not plan.derived:
         disk.check_disk(plan, engine, seed)
         verdicts.refuse_conflicts(verdicts.judge(plan, network))
     output = ["--load", f"--tag={plan.unverified_image}"]
     if seed:
-        base = buildkit.Base(seed.base_digest, local=True)
         output.append(f"--build-context={seed.stage}=docker-image://{seed.reference}")
     labels = {
         **origin_labels(),
@@ -107,8 +105,8 @@ def _build(
     log = buildkit.run(plan, engine, base, network, network_mode, output)
     if (image := engine.image(plan.unverified_image)) is None:
         raise BuildError("the image was removed as soon as it was built", "Build again.")
-    if seed and seed.base_digest != own_base.digest:
-        adopt(image.id, engine)
+    if base.digest != found.digest:
+        adopt(image)
     return Outcome(image, True, changed, str(log), seconds={"build": time.monotonic() - start})
 
 

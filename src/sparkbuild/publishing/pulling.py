@@ -27,7 +27,8 @@ def take(plan: Plan, repository: Repository, engine: Engine) -> bool:
         size = terminal.size(published.facts.compressed_bytes)
         terminal.notice(f"Pulling {repository}:{published.facts.tag} ({size} in all)")
         transfer.pull(engine, registry, published.image.digest, plan.unverified_image)
-        building.adopt(plan.unverified_image, engine)
+        if pulled := engine.image(plan.unverified_image):
+            building.adopt(pulled)
         if not building.existing(plan, engine):
             engine.remove_image(plan.unverified_image)
             message = f"{repository}:{published.facts.tag} was not built from this recipe's inputs"

@@ -92,8 +92,8 @@ def roll_back(
     if registry.manifest(target.image.digest) is None:
         raise HostError(f"the image of {target.facts.tag} has been deleted", "Name another.")
     if dry_run:
-        pass
-    elif target.facts.tag in earlier:  # The history stays, so the next rollback goes further.
+        return current, target
+    if target.facts.tag in earlier:  # The history stays, so the next rollback goes further.
         registry.put_manifest(target.index, tag)
     else:
         move(tag, target, registry)
