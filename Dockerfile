@@ -190,7 +190,7 @@ RUN --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/lay
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/inside/compile_bytecode.py \
     cd /sparkbuild && python3 -B -m inside.compile_bytecode
 
-# Our kernels, compiled against the patched CUTLASS.
+# The compilers, for the builder's own platform.
 
 FROM tools AS wheels-toolchain-amd64
 RUN --mount=from=lock,source=/locked/toolchain-amd64.txt,target=/sparkbuild/toolchain-amd64.txt \
@@ -201,6 +201,15 @@ RUN --mount=from=lock,source=/locked/toolchain-amd64.txt,target=/sparkbuild/tool
     sh /sparkbuild/inside/with-network \
         python3 -B -m inside.install_wheels amd64 /sparkbuild/toolchain-amd64.txt
 FROM wheels-toolchain-${BUILDARCH} AS nvcc
+
+FROM system-on-arm64 AS compiler-on-arm64
+FROM python AS compiler-on-amd64
+RUN --mount=type=secret,id=settings --mount=type=secret,id=netrc --mount=type=secret,id=ca,mode=0444 \
+    --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
+    --mount=source=src/sparkbuild/inside/install-debs,target=/sparkbuild/inside/install-debs \
+    sh /sparkbuild/inside/with-network sh /sparkbuild/inside/install-debs install git g++-aarch64-linux-gnu
+
+# Our kernels, compiled against the patched CUTLASS.
 
 FROM tools AS vllm-source
 RUN --mount=from=lock,source=/locked/vllm.json,target=/sparkbuild/vllm.json \
@@ -217,13 +226,6 @@ RUN --mount=from=lock,source=/locked/cutlass.json,target=/sparkbuild/cutlass.jso
     --mount=source=src/sparkbuild/inside/fetch.py,target=/sparkbuild/inside/fetch.py \
     sh /sparkbuild/inside/with-network \
         python3 -B -m inside.fetch /sparkbuild/cutlass.json /cutlass
-
-FROM system-on-arm64 AS compiler-on-arm64
-FROM python AS compiler-on-amd64
-RUN --mount=type=secret,id=settings --mount=type=secret,id=netrc --mount=type=secret,id=ca,mode=0444 \
-    --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
-    --mount=source=src/sparkbuild/inside/install-debs,target=/sparkbuild/inside/install-debs \
-    sh /sparkbuild/inside/with-network sh /sparkbuild/inside/install-debs install git g++-aarch64-linux-gnu
 
 FROM compiler-on-${BUILDARCH} AS cutlass-patched
 RUN --mount=from=cutlass-source,source=/cutlass,target=/sparkbuild/cutlass cp -R /sparkbuild/cutlass /cutlass
@@ -332,6 +334,7 @@ COPY <<"END" /sparkbuild-recipe.json
     "cuda": "13.0",
     "base": "debian:trixie-slim",
     "packages": {},
+    "pull_requests": {},
     "arch": "sm_121f",
     "strategy": "overlay",
     "revision": 0,
@@ -342,8 +345,10 @@ COPY <<"END" /sparkbuild-recipe.json
       "patches/flashinfer/sm120-k64-tiles.patch"
     ],
     "mods": [],
-    "moe_configs": []
-  }
+    "moe_configs": [],
+    "modules": []
+  },
+  "sources": {}
 }
 END
 
@@ -381,4 +386,4 @@ FROM sparkbuild-image AS labelled
 LABEL org.opencontainers.image.title="vLLM for sm_121f" \
       org.opencontainers.image.version="0.34.0" \
       org.opencontainers.image.description="vLLM 0.34.0, FlashInfer 0.7.3, CUTLASS 4.9.0, CUDA 13.0; built by sparkbuild" \
-      sparkbuild.contents='{"architecture":"arm64","strategy":"overlay","patches":["cutlass/sm120-k64","cutlass/sm120-ptr-array-fp8","vllm/sm12x-grouped-fp8","flashinfer/sm120-k64-tiles"],"kernels":true,"records":{"lock.json":"473a4a5f58122afb48d721af785b605a3047a6e8d42291652ba4aaaaeca5d49c","recipe.json":"b945b252622a7aa94d49c21ab650d7a2ab45e73c29644b461c769a8db44084c2","patches/cutlass/sm120-k64.patch":"b4b9838abaea014dc8d3e3d8fe117e3bc027b297efb69441ffb0f413c1ca8c31","cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp":"60f9f95ffd15f1b6eb0cd72878cd015c397c0867850fa91ec05b5f80b3921e38","cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp":"6b9371fb217350dc0186df57e2e322c68718890c1b9fbcc73443e3a7c33c7933","patches/cutlass/sm120-ptr-array-fp8.patch":"9cbbec0206d24828b58fdd9c6cd90d9b1d949d46c4dfda7af5a9b7853c669f91","cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp":"35dd013b6334b99ca79de24bb937a7de4ba2bf778749d52fc87ebb28d58113ca","cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl":"82743ea4d2c4e303ca64e574583333db2a5d486118c4b5191c91460a28671652","patches/vllm/sm12x-grouped-fp8.patch":"5a81a4d2b351476eedd94ab7fa7b3cb7af82bbaeddefa4eacfcd46d700168553","patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py":"d42f302eef6d8b4fded721f10adfc181923212826cd4f89333776aa40b327df7","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py":"26d50387c87f904855cfcc41580ecef8e44503408397a43c8ae660be318f12ef","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py":"039ec55382cd85cfee7550c2a075bfa7026a54d17e2d39429732074a0b72d632","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py":"062f9c37449a19b7472c09a3be40a78329353c4ec0331b3a238bc4059a578cd1","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py":"71d117a37a0126deb4c9dd4f5547b2e0871b5ecb292340c9cffd238b79e74a18","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py":"708873ebdf90f7b2a35f141288f5078b8306a46bc8e35bb8c819f72fc5fc97f4","patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu":"34f86dee843907195f4c091c63772249e1b4b59e9707f453b6a4a0783c25bc03","patches/flashinfer/sm120-k64-tiles.patch":"8679c6d973b11fc51d7ab3cd619f4a5a896975da6222841329e5d39f369214b5","patches/flashinfer/sm120-k64-tiles/tested_tiles.cu":"244c79b52e168056a6029069ae4703d29fae839f7f867241ec7ce1d157c06d89","patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh":"223e4e8ff0ca8ecc5bb2686365a1c1747166c42908f307706d5995eb7c0541bb"}}'
+      sparkbuild.contents='{"architecture":"arm64","strategy":"overlay","patches":["cutlass/sm120-k64","cutlass/sm120-ptr-array-fp8","vllm/sm12x-grouped-fp8","flashinfer/sm120-k64-tiles"],"kernels":true,"forks":[],"records":{"lock.json":"473a4a5f58122afb48d721af785b605a3047a6e8d42291652ba4aaaaeca5d49c","recipe.json":"280c2b5f2b88e44ef110cfa4cb355ed7ab8d650a56ccdfde4a0c9ad90a2b51bf","patches/cutlass/sm120-k64.patch":"b4b9838abaea014dc8d3e3d8fe117e3bc027b297efb69441ffb0f413c1ca8c31","cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp":"60f9f95ffd15f1b6eb0cd72878cd015c397c0867850fa91ec05b5f80b3921e38","cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp":"6b9371fb217350dc0186df57e2e322c68718890c1b9fbcc73443e3a7c33c7933","patches/cutlass/sm120-ptr-array-fp8.patch":"9cbbec0206d24828b58fdd9c6cd90d9b1d949d46c4dfda7af5a9b7853c669f91","cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp":"35dd013b6334b99ca79de24bb937a7de4ba2bf778749d52fc87ebb28d58113ca","cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl":"82743ea4d2c4e303ca64e574583333db2a5d486118c4b5191c91460a28671652","patches/vllm/sm12x-grouped-fp8.patch":"5a81a4d2b351476eedd94ab7fa7b3cb7af82bbaeddefa4eacfcd46d700168553","patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py":"d42f302eef6d8b4fded721f10adfc181923212826cd4f89333776aa40b327df7","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py":"26d50387c87f904855cfcc41580ecef8e44503408397a43c8ae660be318f12ef","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py":"039ec55382cd85cfee7550c2a075bfa7026a54d17e2d39429732074a0b72d632","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py":"062f9c37449a19b7472c09a3be40a78329353c4ec0331b3a238bc4059a578cd1","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py":"71d117a37a0126deb4c9dd4f5547b2e0871b5ecb292340c9cffd238b79e74a18","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py":"708873ebdf90f7b2a35f141288f5078b8306a46bc8e35bb8c819f72fc5fc97f4","patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu":"34f86dee843907195f4c091c63772249e1b4b59e9707f453b6a4a0783c25bc03","patches/flashinfer/sm120-k64-tiles.patch":"8679c6d973b11fc51d7ab3cd619f4a5a896975da6222841329e5d39f369214b5","patches/flashinfer/sm120-k64-tiles/tested_tiles.cu":"244c79b52e168056a6029069ae4703d29fae839f7f867241ec7ce1d157c06d89","patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh":"223e4e8ff0ca8ecc5bb2686365a1c1747166c42908f307706d5995eb7c0541bb"}}'

@@ -2,6 +2,8 @@
 extends: vllm-0.34
 description: Gemma 4 26B in FP8 on one Spark
 model: RedHatAI/gemma-4-26B-A4B-it-FP8-dynamic
+build:
+  modules: [sampling]
 serve:
   args:
     gpu-memory-utilization: 0.7

@@ -2,6 +2,8 @@
 extends: vllm-0.34
 description: GLM-4.7 in FP8 on four Sparks
 model: zai-org/GLM-4.7-FP8
+build:
+  modules: [attention-128-fp8, sampling]
 serve:
   args:
     tensor-parallel-size: 4

@@ -131,3 +131,35 @@ def read_until(process, text):
         if text in line:
             return "".join(lines)
     raise AssertionError(f"no {text!r} in:\n{''.join(lines)}")
+
+
+def git(folder, *arguments):
+    who = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    return cli("-C", folder, *who, *arguments, program="git").stdout.strip()
+
+
+def commit(folder, files=(), branch=None):
+    """In a repository that is made if need be. None removes a file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    git(folder, "init", "--quiet", "--initial-branch=main")
+    if branch:
+        git(folder, "checkout", "--quiet", "-B", branch)
+    for name, content in dict(files).items():
+        (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if content is None:
+            file.unlink()
+        else:
+            file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    git(folder, "add", "--all")
+    git(folder, "commit", "--quiet", "--allow-empty", "--message=change")
+    return git(folder, "rev-parse", "HEAD")
+
+
+def pull_request(folder, number, files):
+    """From the current branch, and reachable only as a forge keeps it."""
+    branch = git(folder, "branch", "--show-current")
+    head = commit(folder, files, branch="proposal")
+    git(folder, "update-ref", f"refs/pull/{number}/head", head)
+    git(folder, "checkout", "--quiet", branch)
+    git(folder, "branch", "--delete", "--force", "proposal")
+    return head

@@ -42,7 +42,7 @@ def test_each_part_of_a_patch_is_judged_on_its_own_tree(tmp_path, no_engine):
         ("vllm/both", "vllm-source", "applies"),
         ("vllm/both", "vllm-python", "applies"),
         ("vllm/taken", "vllm-source", "conflicts"),
-        ("vllm/external", "vllm-source", "conflicts"),
+        ("vllm/external", "vllm-source", "applies"),
         ("vllm/docs", "vllm-source", "applies"),
         ("vllm/docs", "vllm-python", "conflicts"),
     ]

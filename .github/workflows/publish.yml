@@ -44,7 +44,7 @@ permissions: {}
 jobs:
   publish:
     runs-on: ${{ inputs.runner }}
-    timeout-minutes: 90
+    timeout-minutes: 240
     permissions:
       contents: read
       packages: write
@@ -95,7 +95,7 @@ jobs:
           RECIPES: ${{ matrix.recipes }}
         run: |
           read -ra recipes <<<"$RECIPES"
-          sparkbuild publish "${recipes[@]/#/--recipe=}" --to "$TO" --platform "$PLATFORM" --summary "$GITHUB_STEP_SUMMARY"
+          sparkbuild publish "${recipes[@]/#/--recipe=}" --to "$TO" --platform "$PLATFORM" --prebuild --summary "$GITHUB_STEP_SUMMARY"
 
       - name: Log out
         if: always()

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
+from packaging.version import Version
 
 from sparkbuild import paths, terminal
 from sparkbuild.errors import HostError
@@ -48,3 +49,9 @@ def identify(name: str, version: str, suffix: str, network: Network) -> dict[str
         digest = (link.hash_option or {}).get("sha256", [""])[0]
         digest = digest or fetch.download(session, link, Path(os.devnull))
     return {"name": name, "version": str(package.version), "file": link.filename, "sha256": digest}
+
+
+def releases(name: str, network: Network) -> set[Version]:
+    with _explained(name, network):
+        _, found = fetch.find(name, fetch.LATEST, network.variables())
+    return {Version(str(each.version)) for each in found}

@@ -11,14 +11,20 @@ from sparkbuild.cli.shared import (
     SPARK,
     Base,
     DryRun,
+    GpuArch,
     Json,
     Network,
     Platform,
+    Prebuild,
     PullFrom,
+    PullRequests,
     Recipe,
+    Ref,
     Summary,
     Trust,
     Verify,
+    VllmRepo,
+    flags_from,
 )
 
 app = typer.Typer()
@@ -119,6 +125,13 @@ def build(
         list[str] | None,
         typer.Option("--tag", "-t", help="One more name for the image; may be repeated."),
     ] = None,
+    vllm_repo: VllmRepo = "",
+    vllm_ref: Ref = "",
+    flashinfer_ref: Ref = "",
+    apply_vllm_pr: PullRequests = None,
+    apply_flashinfer_pr: PullRequests = None,
+    gpu_arch: GpuArch = "",
+    prebuild: Prebuild = False,
     network: Network = None,
     pull_from: PullFrom = None,
     verify: Verify = True,
@@ -137,7 +150,18 @@ def build(
 
     hosts = None if copy_to == [BARE_VALUES["--copy-to"]] else copy_to or []
     build(
-        recipe, platform, base, tag or [], network, pull_from, verify, hosts, trust, dry_run, json
+        recipe,
+        flags_from(locals()),
+        platform,
+        base,
+        tag or [],
+        network,
+        pull_from,
+        verify,
+        hosts,
+        trust,
+        dry_run,
+        json,
     )
 
 

@@ -5,7 +5,22 @@ from typing import Annotated, Literal
 import typer
 
 from sparkbuild import DEFAULT_RECIPE
-from sparkbuild.cli.shared import SPARK, Base, DryRun, Json, Network, Platform, Summary, Trust
+from sparkbuild.cli.shared import (
+    SPARK,
+    Base,
+    DryRun,
+    GpuArch,
+    Json,
+    Network,
+    Platform,
+    Prebuild,
+    PullRequests,
+    Ref,
+    Summary,
+    Trust,
+    VllmRepo,
+    flags_from,
+)
 
 app = typer.Typer()
 
@@ -25,6 +40,13 @@ def publish(
         list[str] | None,
         typer.Option("--tag", "-t", help="One more readable tag; may be repeated."),
     ] = None,
+    vllm_repo: VllmRepo = "",
+    vllm_ref: Ref = "",
+    flashinfer_ref: Ref = "",
+    apply_vllm_pr: PullRequests = None,
+    apply_flashinfer_pr: PullRequests = None,
+    gpu_arch: GpuArch = "",
+    prebuild: Prebuild = False,
     network: Network = None,
     cache: Annotated[
         bool, typer.Option(help="Start a build from the layers that are published there.")
@@ -38,7 +60,20 @@ def publish(
     from sparkbuild.commands.publish import publish
 
     recipes = recipe or [DEFAULT_RECIPE]
-    publish(recipes, to, platform, base, tag or [], network, cache, summary, trust, dry_run, json)
+    publish(
+        recipes,
+        flags_from(locals()),
+        to,
+        platform,
+        base,
+        tag or [],
+        network,
+        cache,
+        summary,
+        trust,
+        dry_run,
+        json,
+    )
 
 
 @app.command(epilog="Example: sparkbuild published registry.example.com/team/vllm:mine --show sbom")

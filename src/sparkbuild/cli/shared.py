@@ -1,9 +1,12 @@
 """Options that several commands have."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+
+if TYPE_CHECKING:
+    from sparkbuild.recipe.flags import Flags
 
 SPARK = "linux/arm64"
 
@@ -36,3 +39,22 @@ Trust = Annotated[
 Verify = Annotated[
     bool, typer.Option(help="Unverified, an image does not get the recipe's readable tag.")
 ]
+
+VllmRepo = Annotated[str, typer.Option(metavar="URL", help="Build vLLM from this repository.")]
+Ref = Annotated[str, typer.Option(metavar="REF", help="Build this branch, tag or commit.")]
+PullRequests = Annotated[
+    list[str] | None, typer.Option(metavar="N", help="Apply this pull request; may be repeated.")
+]
+GpuArch = Annotated[str, typer.Option(metavar="ARCH", help="Compile for this, such as sm_120f.")]
+Prebuild = Annotated[
+    bool, typer.Option("--prebuild", help="Compile the recipe's FlashInfer modules into the image.")
+]
+
+
+def flags_from(given: dict[str, Any]) -> "Flags":
+    from sparkbuild.recipe.flags import Flags
+
+    # The flags are kept for later commands, which may start in another folder.
+    if (repository := given["vllm_repo"]) and Path(repository).is_dir():
+        given = given | {"vllm_repo": str(Path(repository).resolve())}
+    return Flags(**{name: given[name] for name in Flags.__annotations__ if given[name]})

@@ -217,7 +217,11 @@ def _shares(names: list[str], files: dict[str, models.File]) -> list[dict[str, m
 
 
 def send_model(
-    index: int, wanted: Callable[[bool], models.Wanted], source: Peer, peers: Sequence[Peer]
+    index: int,
+    wanted: Callable[[bool], models.Wanted],
+    source: Peer,
+    peers: Sequence[Peer],
+    what: str = "model",
 ) -> Counter[str]:
     """Return the bytes that each node was sent.
 
@@ -243,13 +247,13 @@ def send_model(
             peer.facts["models"][index] = copy
             if not same_files(original, copy):
                 remedy = f"Delete {copy['folder']} there, and try again."
-                raise HostError(f"{peer.host}: after the copy, the model still differs", remedy)
+                raise HostError(f"{peer.host}: after the copy, the {what} still differs", remedy)
 
     finish([peer for peer in targets if not lacking[peer]])
     holders = [source, *(peer for peer in peers if peer is not source and not lacking.get(peer))]
     for legs in _rounds(holders, [peer for peer in targets if lacking[peer]]):
         receiving, sending = [], []
-        with _progress("model", legs, sent) as advance:
+        with _progress(what, legs, sent) as advance:
             for leg in legs:
                 for share in _shares(
                     lacking[leg.target], leg.source.facts["models"][index]["files"]

@@ -1,5 +1,7 @@
 """`build`."""
 
+import shlex
+
 from sparkbuild import terminal
 from sparkbuild.cluster import remembered, ssh
 from sparkbuild.commands.verify import show_report
@@ -11,7 +13,9 @@ from sparkbuild.image.plan import Plan, checked_reference, is_content_tag, make_
 from sparkbuild.image.reports import refuse_failures
 from sparkbuild.image.verification import checks_for
 from sparkbuild.recipe import consent
-from sparkbuild.recipe.loader import load_recipe
+from sparkbuild.recipe.flags import Flags
+from sparkbuild.recipe.loader import Recipe, load_recipe
+from sparkbuild.recipe.origins import Origin
 from sparkbuild.registry import names
 
 
@@ -42,8 +46,29 @@ def _show_plan(
     terminal.table(["image", plan.image], rows.items())
 
 
+def ready_to_build(recipe: Recipe, network_mode: str | None, trusted: bool) -> Recipe:
+    """With consent, and with a lock for its flags and folders as they are now."""
+    consent.require(recipe, serving=False, trusted=trusted)
+    folders = (pin.path for _, pin in recipe.settings.build if isinstance(pin, Origin))
+    if not (recipe.flag_lock or any(folders)):
+        return recipe
+    from sparkbuild.locking.refreshing import refreshed
+
+    return refreshed(recipe, network_mode)
+
+
+def _show_unresolved(recipe: Recipe, as_json: bool) -> None:
+    blocker = f"the image's tag depends on the commits behind {shlex.join(recipe.flags.words())}"
+    if as_json:
+        inputs = recipe.settings.build.pins.model_dump()
+        terminal.result_json({"image": None, "inputs": inputs, "blockers": [blocker]})
+    else:
+        terminal.result(f"Not known yet: {blocker}. A real build fetches them first.")
+
+
 def build(
     name: str,
+    flags: Flags,
     platform: str,
     base: str | None,
     extra_tags: list[str],
@@ -55,13 +80,18 @@ def build(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    recipe = load_recipe(name)
-    plan = make_plan(recipe, platform, base)
-    readable, extra_tags = plan.readable_tag(recipe), [*map(_full_tag, extra_tags)]
+    recipe, extra_tags = load_recipe(name, flags=lambda _: flags), [*map(_full_tag, extra_tags)]
     source = names.parse(pull_from, "--pull-from") if pull_from else None
     hosts = remembered.cluster() if copy_to is None else ssh.parse_hosts(copy_to)
     if copy_to is None and not hosts:
         raise UsageError("no nodes are remembered yet", "Name them: --copy-to a,b")
+    if not dry_run:
+        recipe = ready_to_build(recipe, network_mode, trusted)
+    elif recipe.flag_lock and not recipe.flag_lock.exists():
+        _show_unresolved(recipe, as_json)
+        return
+    plan = make_plan(recipe, platform, base)
+    readable = plan.readable_tag(recipe)
     # The readable tag always names a verified image.
     tags = [readable, *extra_tags] if verify else extra_tags
     if plan.architecture == "amd64" and plan.build.arch.startswith("sm_121"):
@@ -73,12 +103,13 @@ def build(
         extras = {"pull_from": [str(source)] if source else [], "copy_to": hosts, "consent": asked}
         _show_plan(plan, tags, verify, extras, as_json)
         return
-    consent.require(recipe, serving=False, trusted=trusted)
     with connect() as engine:
         pulled = False
         if source:
             from sparkbuild.publishing import pulling
 
+            if pulling.prefers_prebuilt(recipe, plan, base, source, engine):
+                plan = make_plan(recipe := recipe.prebuilt(), platform, base)
             pulled = pulling.take(plan, source, engine)
         outcome = ensure_image(plan, readable, tags, engine, network_mode, verify)
     report = outcome.report

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from sparkbuild import terminal
 from sparkbuild.cluster import remembered, ssh
@@ -84,6 +84,8 @@ def launch(
     as_json: bool,
 ) -> None:
     deployment = decide(options)
+    if preparing.prefers_prebuilt(deployment):
+        deployment = decide(replace(options, prebuilt=True))
     consent.require(deployment.recipe, serving=True, trusted=trusted)
     with preparing.nodes_of(deployment) as nodes:
         survey = preparing.prepare(deployment, nodes, network_mode, verify)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sparkbuild import terminal
 from sparkbuild.commands import summary
+from sparkbuild.commands.build import ready_to_build
 from sparkbuild.engine import connect
 from sparkbuild.errors import UsageError
 from sparkbuild.image import building, buildkit, reports
@@ -13,6 +14,7 @@ from sparkbuild.image.plan import Plan, make_plan
 from sparkbuild.publishing import publication, seeds, tags
 from sparkbuild.publishing.publication import Publication, content_tag
 from sparkbuild.recipe import consent
+from sparkbuild.recipe.flags import Flags
 from sparkbuild.recipe.loader import Recipe, load_recipe
 from sparkbuild.registry import names
 from sparkbuild.registry.client import Registry
@@ -94,6 +96,7 @@ def _show_plan(jobs: list[Job], repository: names.Repository, trusted: bool, as_
 
 def publish(
     recipe_names: list[str],
+    flags: Flags,
     to: str,
     platform: str,
     base: str | None,
@@ -106,13 +109,13 @@ def publish(
     as_json: bool,
 ) -> None:
     start, repository = time.monotonic(), names.parse(to, "--to")
-    recipes = [*map(load_recipe, dict.fromkeys(recipe_names))]
+    recipes = [load_recipe(name, flags=lambda _: flags) for name in dict.fromkeys(recipe_names)]
+    if not dry_run:
+        recipes = [ready_to_build(recipe, network_mode, trusted) for recipe in recipes]
     jobs = _jobs(recipes, platform, base, extra_tags)
     if dry_run:
         _show_plan(jobs, repository, trusted, as_json)
         return
-    for recipe in recipes:
-        consent.require(recipe, serving=False, trusted=trusted)
     registry = Registry(repository, push=True)
     images = [
         publication.find(job.plan, registry) or _build_and_push(job, registry, network_mode, cache)

@@ -24,7 +24,7 @@ from sparkbuild.recipe.serving import serving_problems
 def _gone(recipe: Recipe, old: Lock, new: Lock) -> list[Problem]:
     """What the old vLLM took and the new one does not."""
     before, after = (
-        [*serving_problems(recipe.settings.serve, recipe.tree, lock.vllm, lock.pins.vllm)]
+        [*serving_problems(recipe.settings.serve, recipe.tree, lock.vllm, str(lock.pins.vllm))]
         for lock in (old, new)
     )
     known = {(problem.file, problem.line, problem.column) for problem in before}
@@ -44,11 +44,17 @@ def upgrade(
     if catalog.is_shipped(file):
         remedy = f"Upgrade a recipe of your own that says 'extends: {recipe.name}'."
         raise UsageError(f"{recipe.name} is one of sparkbuild's own recipes", remedy)
+    if not (
+        isinstance(recipe.settings.build.vllm, str)
+        and isinstance(recipe.settings.build.flashinfer, str)
+    ):
+        remedy = "Change its ref, and run 'sparkbuild lock --upgrade'."
+        raise UsageError(f"{recipe.name} does not pin releases", remedy)
     old = make_plan(recipe)
     pins = trying.pins_for(old, vllm, flashinfer, network)
     edited = editing.with_pins(file, pins)
     build = recipe.settings.build.model_copy(update=pins)
-    moved = replace(recipe, settings=recipe.settings.model_copy(update={"build": build}))
+    moved = recipe.with_build(build)
 
     # Nothing is written until the new lock is in hand.
     own_lock, lock = lock_path(file), None
@@ -59,7 +65,7 @@ def upgrade(
         consent.require(recipe, serving=False, trusted=trusted)  # Locking runs its vLLM.
         with connect() as engine:
             lock = create_lock(moved, old.lock, False, engine, network_mode)
-    new = replace(old, build=build, lock=lock)
+    new = replace(old, build=old.build.model_copy(update=pins), lock=lock)
     findings = verdicts.judge(new, network)
     remark, driver = driver_remark(old, new, network)
     with paths.replacing(file.resolve()) as partial:

@@ -1,11 +1,12 @@
 """`verify`."""
 
 import shlex
+from functools import partial
 
 from sparkbuild import DEFAULT_RECIPE, terminal
 from sparkbuild.engine import Engine, Image, connect
 from sparkbuild.errors import PrerequisiteError, UsageError, did_you_mean
-from sparkbuild.image import self_test, verification
+from sparkbuild.image import last_built, self_test, verification
 from sparkbuild.image.contents import Contents, carried
 from sparkbuild.image.plan import DEFAULT_PLATFORM, architecture_of, checked_reference, make_plan
 from sparkbuild.image.reports import Report, refuse_failures
@@ -27,9 +28,9 @@ def _subject(
         contents = carried(chosen, image.labels)
         asked = {"architecture": architecture_of(platform)} if platform else {}
         return chosen, image, contents.model_copy(update=asked)
-    plan = make_plan(
-        load_recipe(name := name or DEFAULT_RECIPE), platform or DEFAULT_PLATFORM, base
-    )
+    name, platform = name or DEFAULT_RECIPE, platform or DEFAULT_PLATFORM
+    recipe = load_recipe(name, flags=partial(last_built.flags_of, platform=platform))
+    plan = make_plan(recipe, platform, base)
     tags = [checked_reference(chosen, "--image")] if chosen else [plan.image, plan.unverified_image]
     for tag in tags:
         if image := engine.image(tag):

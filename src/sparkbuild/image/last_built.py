@@ -1,11 +1,15 @@
-"""The recipe that was built last, which `launch` takes when it is given none."""
+"""What was built last, so that `launch` and `verify` mean that image."""
 
+import hashlib
 import json
+import shlex
+from dataclasses import asdict
 from pathlib import Path
 from typing import TypedDict
 
-from sparkbuild import paths
+from sparkbuild import paths, terminal
 from sparkbuild.recipe import catalog
+from sparkbuild.recipe.flags import NO_FLAGS, Flags
 from sparkbuild.recipe.loader import Recipe
 
 
@@ -19,10 +23,20 @@ def _record() -> Path:
     return paths.state() / "last-built.json"
 
 
+def _flags_record(file: Path, platform: str) -> Path:
+    name = hashlib.sha256(repr((file.resolve(), platform)).encode()).hexdigest()
+    return paths.state() / "flags" / name[:24]
+
+
 def remember(recipe: Recipe, platform: str, base: str | None) -> None:
+    file = recipe.files[0].resolve()
+    if recipe.flags.words():
+        with paths.replacing(_flags_record(file, platform)) as partial:
+            partial.write_text(json.dumps(asdict(recipe.flags)))
+    else:
+        _flags_record(file, platform).unlink(missing_ok=True)
     if not recipe.settings.model:
         return
-    file = recipe.files[0].resolve()
     name = recipe.name if catalog.shipped().get(recipe.name) == file else str(file)
     with paths.replacing(_record()) as partial:
         partial.write_text(json.dumps(Built(recipe=name, platform=platform, base=base)))
@@ -31,3 +45,11 @@ def remember(recipe: Recipe, platform: str, base: str | None) -> None:
 def recall() -> Built | None:
     built: Built | None = json.loads(_record().read_bytes()) if _record().exists() else None
     return built
+
+
+def flags_of(file: Path, platform: str) -> Flags:
+    if not (record := _flags_record(file, platform)).exists():
+        return NO_FLAGS
+    flags = Flags(**json.loads(record.read_bytes()))
+    terminal.notice(f"Using {shlex.join(flags.words())}, as {file.stem} was last built.")
+    return flags

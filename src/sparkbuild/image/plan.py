@@ -4,20 +4,27 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sparkbuild import paths
 from sparkbuild.errors import UsageError
 from sparkbuild.image import rendering
 from sparkbuild.image.contents import Contents
-from sparkbuild.inside.patchfile import Patch
+from sparkbuild.inside.patchfile import VLLM_SOURCE, Patch
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.loader import Recipe
 from sparkbuild.recipe.lockfile import Architecture, Lock
 from sparkbuild.recipe.model import IMAGE_REFERENCE, Build
 from sparkbuild.recipe.mods import Mod
+from sparkbuild.recipe.origins import PROJECTS
+from sparkbuild.recipe.patches import pull_request_patches
+
+if TYPE_CHECKING:
+    from sparkbuild.trees.fetching import LockedTree
 
 REPOSITORY = "sparkbuild"
 DEFAULT_PLATFORM = "linux/arm64"
@@ -40,6 +47,7 @@ class Plan:
     contents: Contents
     inputs: dict[str, str]  # By a name that means something to the user.
     digest: str
+    trees: "dict[str, LockedTree]"  # By part. Their archives join the context when it is written.
     derived: bool = False  # Only thin layers, on a finished image.
 
     @property
@@ -74,6 +82,12 @@ class Plan:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
             file.chmod(0o755 if content.startswith((b"#!", b"\x7fELF")) else 0o644)
+        for part, tree in self.trees.items():
+            (file := folder / rendering.tree_path(tree.tree.parts[part])).parent.mkdir(
+                exist_ok=True
+            )
+            shutil.copyfile(tree.archive(part), file)
+            file.chmod(0o644)
         # Modes enter BuildKit's cache keys and the image, so the user's umask must not.
         for subfolder, _, _ in os.walk(folder):
             Path(subfolder).chmod(0o755)
@@ -129,6 +143,29 @@ def _lock_name(file: Path | None) -> str:
     return name if catalog.can_be_mounted(name) else "user/lock"
 
 
+def _trees(recipe: Recipe, lock: Lock) -> "dict[str, LockedTree]":
+    if not lock.trees:
+        return {}
+    from sparkbuild.trees.fetching import locked_trees  # Slow to import.
+
+    trees = locked_trees(recipe, lock)
+    for tree in {tree.project: tree for tree in trees.values()}.values():
+        tree.require_current()
+    return trees
+
+
+def _as_locked(recipe: Recipe, lock: Lock, interface: bool) -> Recipe:
+    """With a version for each source, and its pull requests as patches."""
+    requests = pull_request_patches(lock)
+    compiled = VLLM_SOURCE in lock.changed_parts or any(p.part(VLLM_SOURCE) for p in requests)
+    changes: dict[str, str] = {project: lock.version_of(project) for project in PROJECTS}
+    changes |= {"strategy": "source"} if compiled else {}
+    build = recipe.settings.build.model_copy(update=changes)
+    return replace(
+        recipe.with_build(build), patches=requests + ([] if interface else recipe.patches)
+    )
+
+
 def make_plan(
     recipe: Recipe,
     platform: str = DEFAULT_PLATFORM,
@@ -139,6 +176,7 @@ def make_plan(
     """With `draft_lock`, the plan asks that lock's vLLM for its interface and builds no image."""
     target = architecture_of(platform)
     lock_file, lock = (None, draft_lock) if draft_lock else recipe.locked
+    trees, recipe = _trees(recipe, lock), _as_locked(recipe, lock, interface=not lock_file)
     bases = {architecture: _default_base(lock, architecture) for architecture in lock.wheels}
     if base:
         bases[target] = checked_reference(base, "--base")
@@ -151,6 +189,10 @@ def make_plan(
     named = build.model_dump(include={"vllm", "flashinfer", "cutlass", "cuda", "arch", "revision"})
     inputs = {"platform": platform, "base": bases[target], **{k: str(v) for k, v in named.items()}}
     inputs |= {"strategy": build.strategy} if build.strategy != "overlay" else {}
+    inputs |= {"modules": " ".join(build.baked)} if build.baked else {}
+    for project, tree in lock.trees.items():
+        content = tree.commit or fingerprint({k: v.encode() for k, v in tree.parts.items()})[:16]
+        inputs[project] = f"{getattr(lock.pins, project)} ({content}), over {tree.version}"
     for name, files in {"wheels": wheels, **rendered.files_by_input}.items():
         inputs[name] = fingerprint(files)[:16]
     return Plan(
@@ -165,6 +207,7 @@ def make_plan(
         contents=contents,
         inputs=inputs,
         digest=fingerprint(rendered.context),
+        trees=trees,
     )
 
 
@@ -180,5 +223,6 @@ def derive(plan: Plan, image: str, mods: Sequence[Mod], ray: bool) -> Plan:
         context=rendered.context,
         inputs=kept | {"base": image} | added,
         digest=fingerprint(rendered.context),
+        trees={},
         derived=True,
     )

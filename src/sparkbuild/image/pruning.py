@@ -5,18 +5,21 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable
 from graphlib import TopologicalSorter
+from pathlib import Path
 
 from sparkbuild import downloads, paths
 from sparkbuild.engine import CacheRecord, Engine, Image
 from sparkbuild.image import disk
 from sparkbuild.image.plan import INPUTS_LABEL, REPOSITORY, is_content_tag, kernel_cache_name
+from sparkbuild.node.folders import MODULES
+from sparkbuild.trees import git
 
 SEED_TAG = "sparkbuild-seed"  # In no registry. It marks the layers that a build pulled as ours.
 # How BuildKit describes the steps of Dockerfile.j2: by their command, or else by their stage.
 OUR_STEP = re.compile(
     r"^mount / from exec .*[ ,]/sparkbuild(/inside/|/native|/cutlass| && python3)"
     r"|^\[(linux/\S+ )?sparkbuild-[\w-]+ "
-    r"|^cached mount /ccache .*/sparkbuild && python3"
+    r"|^cached mount /ccache .* -m inside\."
     rf"|^pulled from \S+:{SEED_TAG}@"
 )
 
@@ -48,6 +51,12 @@ def stale_records(records: list[CacheRecord], everything: bool) -> list[str]:
     ]
 
 
+def _remove(folder: Path) -> int:
+    size = sum(file.lstat().st_size for file in folder.rglob("*"))
+    shutil.rmtree(folder, ignore_errors=True)
+    return size
+
+
 def remove_cache(engine: Engine, everything: bool) -> int:
     """Return the bytes freed."""
     records = stale_records(engine.build_cache(), everything)
@@ -55,17 +64,13 @@ def remove_cache(engine: Engine, everything: bool) -> int:
         shutil.rmtree(disk.markers(), ignore_errors=True)
     freed = sum(map(engine.remove_cache_record, records))
     if everything:
-        freed += sum(file.stat().st_size for file in downloads.folder().glob("*"))
-        shutil.rmtree(downloads.folder(), ignore_errors=True)
+        freed += _remove(downloads.folder()) + _remove(git.clones())
     return freed
 
 
 def remove_kernel_caches(engine: Engine) -> int:
     """Those of our images that are gone. Return the bytes freed."""
     kept = {kernel_cache_name(tag) for image in engine.images(INPUTS_LABEL) for tag in image.tags}
-    freed = 0
-    for folder in (paths.cache() / "kernels").glob(f"{REPOSITORY}-sm_*"):
-        if not folder.name.startswith(tuple(kept)):
-            freed += sum(file.lstat().st_size for file in folder.rglob("*"))
-            shutil.rmtree(folder)
-    return freed
+    caches = (paths.cache() / "kernels", paths.cache() / "files" / MODULES)
+    folders = (folder for cache in caches for folder in cache.glob(f"{REPOSITORY}-sm_*"))
+    return sum(_remove(folder) for folder in folders if not folder.name.startswith(tuple(kept)))

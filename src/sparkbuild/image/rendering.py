@@ -12,7 +12,7 @@ import jinja2
 from sparkbuild import paths
 from sparkbuild.image.contents import CONTENTS_LABEL, Contents
 from sparkbuild.inside import layout
-from sparkbuild.inside.patchfile import Patch, trees_for
+from sparkbuild.inside.patchfile import VLLM_SOURCE, Patch, externals_in, parts, trees_for
 from sparkbuild.recipe.loader import Recipe
 from sparkbuild.recipe.lockfile import Architecture, Lock
 from sparkbuild.recipe.mods import Mod
@@ -54,6 +54,19 @@ def _steps(**values: object) -> Files:
     return {"Dockerfile": _template().render(inside=inside, **values).encode(), **used}
 
 
+def tree_path(digest: str) -> str:
+    return f"trees/{digest}.zip"
+
+
+def _externals(lock: Lock, patches: list[Patch]) -> list[str]:
+    """Those that are built, because the official wheel has them from other sources."""
+    pinned = lock.trees["vllm"].externals if "vllm" in lock.trees else []
+    patched = externals_in(
+        path for patch in parts(patches, VLLM_SOURCE) for path in patch.named_paths
+    )
+    return sorted({*pinned, *patched})
+
+
 def _union(groups: Mapping[str, Files]) -> Files:
     return {name: content for files in groups.values() for name, content in files.items()}
 
@@ -72,15 +85,20 @@ def _tree_step(tree: str, patches: list[Patch]) -> dict[str, list[str]]:
     return {"patches": [where[p.path] for p, where in chosen], "files": list(dict.fromkeys(files))}
 
 
-def _resolved(recipe: Recipe) -> str:
+def _resolved(recipe: Recipe, lock: Lock) -> str:
     """Only the build section, so that recipes which differ in how they serve share an image."""
-    build = recipe.settings.build.model_dump() | {
+    build = recipe.settings.build.model_dump(exclude={"prebuild"}) | {
+        "modules": recipe.settings.build.baked,
         "patches": [context_paths(patch)[patch.path] for patch in recipe.patches],
         "mods": [mod.name for mod in recipe.mods],
         "moe_configs": sorted(recipe.moe_configs),
         "packages": dict(sorted(recipe.settings.build.packages.items())),
     }
-    return json.dumps({"build": build}, indent=2) + "\n"
+    sources = {
+        project: {**getattr(lock.pins, project).model_dump(), "commit": tree.commit}
+        for project, tree in lock.trees.items()
+    }
+    return json.dumps({"build": build, "sources": sources}, indent=2) + "\n"
 
 
 def render(
@@ -97,13 +115,14 @@ def render(
     if recipe.moe_configs:
         by_input["moe_configs"] = _under(MOE_CONFIGS, recipe.moe_configs)
 
-    recipe_json, patch_files = _resolved(recipe), _union(patches)
+    recipe_json, patch_files = _resolved(recipe, lock), _union(patches)
     records = {"lock.json": by_input["the lock"][lock_name], "recipe.json": recipe_json.encode()}
     contents = Contents(
         architecture=target,
         strategy=recipe.settings.build.strategy,
         patches=[patch.name for patch in recipe.patches],
         kernels=any(patch.kernels for patch in recipe.patches),
+        forks=sorted(lock.trees),
         records={k: hashlib.sha256(v).hexdigest() for k, v in (records | patch_files).items()},
     )
     [other] = set(bases) - {target}
@@ -124,6 +143,9 @@ def render(
             for tree in trees_for(recipe.settings.build.strategy)
         },
         kernels=[context_paths(patch)[file] for patch in recipe.patches for file in patch.kernels],
+        forks=lock.changed_parts,
+        tree_path=tree_path,
+        externals=_externals(lock, recipe.patches),
         patch_files=list(patch_files),
         mods=[mod.name for mod in recipe.mods],
         moe_configs=recipe.moe_configs and MOE_CONFIGS,

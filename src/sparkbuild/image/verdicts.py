@@ -4,7 +4,7 @@ import re
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,8 +23,9 @@ from sparkbuild.inside.patchfile import (
     parts,
     trees_for,
 )
+from sparkbuild.inside.split_lock import top_folder
 from sparkbuild.network import Network
-from sparkbuild.recipe.lockfile import File
+from sparkbuild.recipe.lockfile import File, Source
 
 
 @dataclass(frozen=True)
@@ -41,42 +42,52 @@ def cutlass_version(read: Callable[[str], bytes]) -> str:
     return ".".join(re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", header))
 
 
-def _origin(tree: str, plan: Plan) -> tuple[File, str]:
-    """The archive that holds a tree, and the tree's folder in it."""
-    sources = plan.lock.sources
-    if tree == "cutlass":
-        return sources.cutlass, sources.cutlass.folder
-    if tree == VLLM_SOURCE:
-        return sources.vllm, sources.vllm.folder.split("/")[0]
+def sdist_files(sdist: Source, starts: tuple[str, ...], network: Network) -> dict[str, bytes]:
+    top = f"{top_folder(sdist.folder)}/"
+    with tarfile.open(downloads.cached(sdist.model_dump(), network), "r|gz") as archive:
+        return {
+            name: file.read()
+            for member in archive
+            if (name := member.name.removeprefix(top)).startswith(starts)
+            and member.isfile()
+            and (file := archive.extractfile(member))
+        }
+
+
+def _wheel_of(tree: str, plan: Plan) -> tuple[File, str]:
+    """The wheel that holds a release's tree, and the tree's folder in it."""
+    if tree == "cutlass" and (carrier := plan.lock.sources.cutlass):
+        return carrier, carrier.folder
     package = "vllm" if tree.startswith("vllm") else "flashinfer-python"
-    return plan.lock.wheel(package, plan.architecture), layout.INSTALLED_TREES[tree]
+    return plan.lock.wheel(package, plan.architecture), layout.INSTALLED_TREES.get(tree, "")
 
 
 @contextmanager
 def _reader(tree: str, plan: Plan, network: Network) -> Iterator[Callable[[str], bytes]]:
-    origin, subfolder = _origin(tree, plan)
-    archive = downloads.cached(origin.model_dump(), network)
-    if tree != VLLM_SOURCE:
-        with zipfile.ZipFile(archive) as wheel:
-            yield lambda name: wheel.read(str(Path(subfolder, name)))
-        return
-    with tarfile.open(archive, "r|gz") as sdist:
-        files = {
-            name: file.read()
-            for member in sdist
-            if (name := member.name.removeprefix(f"{subfolder}/")).startswith(COMPILED)
-            and member.isfile()
-            and (file := sdist.extractfile(member))
-        }
-    yield files.__getitem__
+    part = tree if tree in ("cutlass", VLLM_SOURCE) else tree.partition("-")[0]
+    fork = plan.trees.get(part)
+    if fork and part in ("cutlass", VLLM_SOURCE):
+        with zipfile.ZipFile(fork.archive(part)) as own:
+            yield own.read
+    elif tree == VLLM_SOURCE:
+        yield sdist_files(plan.lock.sources.vllm, COMPILED, network).__getitem__
+    else:
+        wheel, subfolder = _wheel_of(tree, plan)
+        archives = [downloads.cached(wheel.model_dump(), network)]
+        archives += [fork.archive(part)] if fork else []
+        with ExitStack() as stack:
+            opened = [stack.enter_context(zipfile.ZipFile(archive)) for archive in archives]
+            holders = {name: each for each in opened for name in each.namelist()}
+            for name in fork.tree.removed if fork else ():
+                holders.pop(name, None)
+            yield lambda name: holders[path := str(Path(subfolder, name))].read(path)
 
 
 def _without_effect(patch: Patch, tree: str, folder: Path) -> str:
     """Why a change of the patch would not reach the image, if one would not."""
     changed = patching.changed_paths(patch, folder)
     if tree == VLLM_SOURCE:
-        external = [name for name in changed if name.startswith("cmake/external_projects/")]
-        return external[0] + " is for a project that is not rebuilt" if external else ""
+        return ""
     outside = [name for name in changed if not name.startswith(f"{patch.project}/")]
     if patch.project == "cutlass" or not outside:
         return ""
@@ -109,7 +120,7 @@ def _judge_tree(tree: str, plan: Plan, network: Network) -> Iterator[Finding]:
             except PatchFormatError as error:
                 raise UsageError(f"{patch.path}: {error}", "Make it again with git diff.") from None
         is_cutlass = tree.endswith("cutlass")
-        version = cutlass_version(read) if is_cutlass else _origin(tree, plan)[0].version
+        version = cutlass_version(read) if is_cutlass else _wheel_of(tree, plan)[0].version
         for patch in patches:
             verdict = _verdict(patch, tree, version, Path(scratch))
             yield Finding(patch.name, tree, version, verdict.verdict, verdict.detail)
@@ -127,5 +138,5 @@ def judge(plan: Plan, network: Network) -> list[Finding]:
 def refuse_conflicts(findings: list[Finding]) -> None:
     if conflicts := [f for f in findings if f.verdict == patching.CONFLICTS]:
         lines = (f"{f.patch} conflicts with {f.tree} {f.version}: {f.detail}" for f in conflicts)
-        remedy = "Update the patch, pin a version that it fits, or take it out of build.patches."
+        remedy = "Update the patch, pin a version that it fits, or take it out of the recipe."
         raise ConflictError("\n".join(lines), remedy)

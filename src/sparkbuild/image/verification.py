@@ -18,6 +18,8 @@ from sparkbuild.inside.verify import GROUPS, OUR_KERNEL_PATCH, RESULT_PREFIX
 
 def checks_for(contents: Contents) -> list[str]:
     skipped = set() if contents.strategy == "source" else {"source"}
+    if not contents.forks:
+        skipped.add("forks")
     if not contents.kernels:
         skipped.add("kernels")
     if OUR_KERNEL_PATCH not in contents.patches:

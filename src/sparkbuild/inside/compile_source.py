@@ -8,27 +8,26 @@ import shutil
 import sys
 from pathlib import Path
 
-from .jobs import jobs_here, run
+from .jobs import empty_driver, jobs_here, run
 from .layout import OLDER_UNITS, SITE, triplet
+from .patchfile import ALL_EXTERNALS
 from .patching import STAMP_HEADER
 
 # The Dockerfile mounts these, and takes OUTPUT.
 SOURCES = Path("/vllm")
-CCACHE = "/ccache"
 OUTPUT = Path("/libraries")
 BUILD = Path("/tmp/build")
 
 
-def supply(architecture: str) -> None:
+def supply(architecture: str, rebuilt: list[str]) -> None:
     """What vLLM's CMake expects and does not find here."""
     cutlass = Path(os.environ["VLLM_CUTLASS_SRC_DIR"])
     shutil.copyfile(Path(__file__).with_name("cutlass.cmake"), cutlass / "CMakeLists.txt")
-    # They would clone other projects, whose libraries stay as the official wheel has them.
+    # Each would clone another project. Unless its pin has moved, the official wheel has the result.
     for external in SOURCES.glob("cmake/external_projects/*.cmake"):
-        external.write_text("")
-    # An empty driver is enough for the linker to record that the real one is needed.
-    driver = f"/usr/lib/{triplet(architecture)}/libcuda.so.1"
-    run(["gcc", "-shared", "-xc", os.devnull, "-Wl,-soname,libcuda.so.1", "-o", driver])
+        if not {external.stem, ALL_EXTERNALS} & set(rebuilt):
+            external.write_text("")
+    empty_driver("gcc", f"/usr/lib/{triplet(architecture)}/libcuda.so.1")
     BUILD.mkdir()
     stamp = '__attribute__((used)) static const char s[] = "sparkbuild-vllm " SPARKBUILD_PATCHES;'
     (BUILD / "stamp.c").write_text(f'#include "{SOURCES}/cmake/{STAMP_HEADER}"\n{stamp}\n')
@@ -53,14 +52,8 @@ def configure(arch: str) -> None:
 
 
 def main(architecture: str, arch: str, *targets: str) -> None:
-    os.environ |= {
-        "TORCH_CUDA_ARCH_LIST": "12.0",
-        "CCACHE_DIR": CCACHE,
-        # Each build has new copies of the same compiler and sources.
-        "CCACHE_COMPILERCHECK": "%compiler% --version",
-        "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime",
-    }
-    supply(architecture)
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "12.0"
+    supply(architecture, os.environ.get("EXTERNALS", "").split())
     configure(arch)
     (BUILD / "older").touch()
     run(["ccache", "--zero-stats"])

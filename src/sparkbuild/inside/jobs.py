@@ -32,3 +32,8 @@ def run(command: list[str]) -> None:
     print(shlex.join(command), flush=True)
     if status := subprocess.call(command):
         sys.exit(f"error: {Path(command[0]).name} exited with status {status}")
+
+
+def empty_driver(compiler: str, path: str) -> None:
+    """It is enough for the linker to record that the real one is needed."""
+    run([compiler, "-shared", "-xc", os.devnull, "-Wl,-soname,libcuda.so.1", "-o", path])

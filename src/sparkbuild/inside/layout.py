@@ -7,6 +7,7 @@ PYTHON = "3.13"
 SITE = Path(f"/usr/local/lib/python{PYTHON}/dist-packages")
 OVERLAY = SITE / "vllm/_sparkbuild_C.so"
 OLDER_UNITS = SITE / "vllm/_sparkbuild_older_units.txt"  # Of a source build.
+PREBUILT = SITE / "flashinfer/data/aot"  # Where FlashInfer looks before it compiles.
 RECORDS = Path("/opt/sparkbuild")
 
 MACHINES = {"arm64": "aarch64", "amd64": "x86_64"}

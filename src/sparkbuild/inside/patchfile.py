@@ -18,6 +18,7 @@ TREES = {
 # A source build applies one part of a vLLM patch to the wheel, and the other before it compiles.
 VLLM_PYTHON, VLLM_SOURCE = "vllm-python", "vllm-source"
 COMPILED = ("csrc/", "cmake/", "CMakeLists.txt")
+ALL_EXTERNALS = "all"
 REQUIRED = ("Subject", "Applies-To", "Upstream-Status")
 FIELDS = (*REQUIRED, "Requires", "Adds", "Kernel", "Excludes", "Upstream-Probe", "Trees")
 # What `git format-patch` writes above the subject.
@@ -52,6 +53,12 @@ class Patch:
     def sha256(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
 
+    @property
+    def named_paths(self) -> list[str]:
+        """Each starts with a path that it touches. This needs no git."""
+        pattern = rb'(?m)^(?:(?:---|\+\+\+|diff --git) [^/\s]+/|rename to "?)(.+)'
+        return [*self.adds, *map(os.fsdecode, re.findall(pattern, self.diff))]
+
     def part(self, tree: str) -> "Patch | None":
         """What it does to a tree, if anything."""
         if tree not in (VLLM_PYTHON, VLLM_SOURCE):
@@ -60,11 +67,7 @@ class Patch:
         def belongs(path: str) -> bool:
             return path.startswith(COMPILED) == (tree == VLLM_SOURCE)
 
-        named = re.findall(
-            rb'(?m)^(?:(?:---|\+\+\+|diff --git) [^/\s]+/|rename to "?)(.+)', self.diff
-        )
-        paths = [*self.adds, *map(os.fsdecode, named)] or ["vllm/"]
-        if self.project != "vllm" or not any(map(belongs, paths)):
+        if self.project != "vllm" or not any(map(belongs, self.named_paths or ["vllm/"])):
             return None
         patterns = tuple(f"{start}*" for start in COMPILED)
         return replace(
@@ -74,6 +77,12 @@ class Patch:
             includes=patterns * (tree == VLLM_SOURCE),
             probe=self.probe if self.probe and belongs(self.probe[0]) else None,
         )
+
+
+def externals_in(paths: Iterable[str]) -> list[str]:
+    """The projects, such as FlashAttention, whose place in vLLM's CMake is among these."""
+    found = (re.match(r"cmake/external_projects/(\w+)\.cmake", path, re.ASCII) for path in paths)
+    return sorted({match[1] for match in found if match})
 
 
 def trees_for(strategy: str) -> list[str]:
@@ -125,7 +134,10 @@ def tree_path(text: str) -> str:
 
 
 def read_patch(path: Path) -> Patch:
-    content = unix_text(path.read_bytes())
+    return parse_patch(path, unix_text(path.read_bytes()))
+
+
+def parse_patch(path: Path, content: bytes) -> Patch:
     start = re.search(rb"^(diff |--- \S)", content, re.MULTILINE)
     cut = start.start() if start else len(content)
     fields = _fields(content[:cut].decode(errors="replace"))

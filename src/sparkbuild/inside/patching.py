@@ -131,7 +131,8 @@ def main(tree_name: str, folder: str, *patch_paths: str) -> None:
     if headers := {"cutlass": "include", VLLM_SOURCE: "cmake"}.get(tree_name):
         # Compiled into a library, this shows that the compiler read this tree and no other.
         # Only CUTLASS's may be on the include path.
-        stamps = json.dumps(" ".join(map(stamp, patches)))
+        forks = [record.stem for record in tree.glob("sparkbuild-tree-*.json")]
+        stamps = json.dumps(" ".join([*forks, *map(stamp, patches)]))
         (tree / headers / STAMP_HEADER).write_text(f"#define SPARKBUILD_PATCHES {stamps}\n")
 
 

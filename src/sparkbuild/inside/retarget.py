@@ -24,10 +24,13 @@ def retargeted(words: list[str], arch: str) -> tuple[list[str], bool]:
 def main(arch: str, older_list: str, *words: str) -> None:
     command, is_older = retargeted(list(words), arch)
     unit = command[command.index("-c") + 1]
-    if is_older:
+    if "/fetched/" in unit:  # Another project's, which chooses its own.
+        command = list(words)
+    elif is_older:
         with Path(older_list).open("a") as names:
             names.write(f"{unit.partition('/csrc/')[2]}\n")
-    if "sm120" in Path(unit).name:  # Only these, so that a CUTLASS patch recompiles few.
+    # Only these, so that a CUTLASS patch recompiles few.
+    if "sm120" in Path(unit).name and "/fetched/" not in unit:
         command += ["-include", str(Path(__file__).with_name("stamp.h"))]
     os.execvp("ccache", ["ccache", *command])
 

@@ -8,6 +8,10 @@ from pathlib import Path
 from .layout import layer_of
 
 
+def top_folder(folder: str) -> str:
+    return folder.partition("/")[0]
+
+
 def split(text: bytes) -> dict[str, str]:
     lock = json.loads(text)
     files: dict[str, str] = defaultdict(str)
@@ -18,7 +22,9 @@ def split(text: bytes) -> dict[str, str]:
                 line = "{name}=={version} --hash=sha256:{sha256}\n".format_map(wheel)
                 files[f"{group}-{architecture}.txt"] += line
     vllm = lock["sources"]["vllm"]
-    sources = {**lock["sources"], "vllm-whole": {**vllm, "folder": vllm["folder"].split("/")[0]}}
+    sources = {**lock["sources"], "vllm-whole": {**vllm, "folder": top_folder(vllm["folder"])}}
+    for project, tree in lock.get("trees", {}).items():
+        sources[f"removed-from-{project}"] = tree.get("removed", [])
     return files | {f"{name}.json": json.dumps(source) for name, source in sources.items()}
 
 

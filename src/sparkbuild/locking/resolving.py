@@ -18,8 +18,9 @@ from sparkbuild import downloads, process
 from sparkbuild.errors import HostError, UsageError
 from sparkbuild.inside import layout
 from sparkbuild.network import Network
-from sparkbuild.recipe.lockfile import Architecture, Wheel
+from sparkbuild.recipe.lockfile import PACKAGES, Architecture, Tree, Wheel
 from sparkbuild.recipe.model import Pins
+from sparkbuild.recipe.origins import Project
 
 INDEX_VARIABLES = ("UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_INDEX", "UV_INDEX_URL")
 BUILD_TOOLS = ("uv", "unearth")
@@ -109,15 +110,22 @@ class Resolver:
     def tools(self, architecture: Architecture) -> list[Wheel]:
         return self._wheels(architecture, self._versions(architecture, requirements=BUILD_TOOLS))
 
-    def image(self, pins: Pins, architecture: Architecture) -> list[Wheel]:
+    def image(
+        self, pins: Pins, trees: Mapping[Project, Tree], architecture: Architecture
+    ) -> list[Wheel]:
         # Left free, nvcc and its parts resolve to a newer CUDA than the runtime and the driver.
         toolkit = f"cuda-toolkit[nvcc,nvvm,crt,cccl]=={pins.cuda}.*"
-        requirements = [f"vllm=={pins.vllm}", toolkit, *IMAGE_TOOLS]
-        held = {"flashinfer-python": pins.flashinfer, **pins.packages}
+        # A tree's own requirements stand in for those of the wheel that it goes over.
+        carriers = {PACKAGES[p]: tree.version for p, tree in trees.items() if p in PACKAGES}
+        requirements = [line for tree in trees.values() for line in tree.requirements]
+        requirements += [toolkit, *IMAGE_TOOLS] + [f"vllm=={pins.vllm}"] * ("vllm" not in trees)
+        held = {} if "flashinfer" in trees else {"flashinfer-python": str(pins.flashinfer)}
+        held |= pins.packages
+        unused = [*UNUSED, *carriers]
         # An override replaces a whole requirement, so first learn which extras it must keep.
         extras = {
             requirement.name: ",".join(sorted(requirement.extras))
-            for line in self._versions(architecture, requirements=requirements, excludes=UNUSED)
+            for line in self._versions(architecture, requirements=requirements, excludes=unused)
             if (requirement := Requirement(line))
         }
         overrides = [f"{name}[{extras.get(name, '')}]=={version}" for name, version in held.items()]
@@ -125,8 +133,9 @@ class Resolver:
             architecture,
             requirements=[*requirements, *overrides],
             overrides=overrides,
-            excludes=[name for name in UNUSED if name not in held],
+            excludes=[name for name in unused if name not in held],
         )
+        versions += [f"{name}=={version}" for name, version in carriers.items()]
         wheels = self._wheels(architecture, [re.sub(r"\[.*\]", "", line) for line in versions])
         locked = {wheel.name: wheel.version for wheel in wheels}
         refuse_known_faults(locked)

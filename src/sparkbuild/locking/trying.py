@@ -48,7 +48,9 @@ def with_releases(
         sources = sources.model_copy(update={"vllm": vllm_source(others["vllm"].version, network)})
     wheels = [others.get(wheel.name, wheel) for wheel in plan.lock.wheels[plan.architecture]]
     changes = {"sources": sources, "wheels": plan.lock.wheels | {plan.architecture: wheels}}
-    return replace(plan, lock=plan.lock.model_copy(update=changes))
+    tried = {"vllm": vllm, "flashinfer": flashinfer, "cutlass": cutlass}
+    trees = {part: tree for part, tree in plan.trees.items() if not tried[tree.project]}
+    return replace(plan, lock=plan.lock.model_copy(update=changes), trees=trees)
 
 
 def _vllm_wheel(plan: Plan, network: Network) -> zipfile.ZipFile:

@@ -104,7 +104,7 @@ def release(container: str) -> None:
 def _secrets(container: str) -> dict[str, str]:
     if (found := docker.api(f"/containers/{container}/json")) is None:
         return {}
-    names = json.loads(found["Config"]["Labels"][DETAILS_LABEL])["secrets"]
+    names = json.loads(found["Config"]["Labels"].get(DETAILS_LABEL, "{}")).get("secrets", ())
     variables = (variable.partition("=") for variable in found["Config"]["Env"])
     return {name: value for name, _, value in variables if name in names and value}
 
@@ -138,6 +138,16 @@ def read_log(container: str, follow: bool, tail: int | None = None) -> str:
         report(pending and pending + b"\n")
     found = docker.api(f"/containers/{container}/json")
     return str(found["State"]["FinishedAt"]) if found else ""
+
+
+def run_to_end(argv: list[str], folders: list[str], files: dict[str, str]) -> int:
+    """Report its log, and return its exit status."""
+    container = start(argv, {}, folders, files)
+    read_log(container, follow=True)
+    status = docker.run(["docker", "wait", container])[1]
+    remove(container)
+    release(container)
+    return int(status) if status.isdecimal() else 1
 
 
 def ask(

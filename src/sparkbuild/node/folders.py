@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import TypedDict
 
+MODULES = "modules"  # FlashInfer's, in the cache's files: a folder for each image.
+
 
 class Account(TypedDict):
     user: str  # uid:gid

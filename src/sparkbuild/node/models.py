@@ -199,7 +199,8 @@ def _read_file(stream: IO[bytes], target: Path, name: str, file: File) -> None:
 
 def read(stream: IO[bytes], wanted: Wanted, files: dict[str, File]) -> None:
     if not wanted["repository"]:  # Among the user's own files may be a private key.
-        (folders.cache() / "files").mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folders.cache() / "files").mkdir(parents=True, exist_ok=True)
+        (folders.cache() / "files").chmod(0o700)
     for name, file in files.items():
         _read_file(stream, _destination(wanted, name, file), name, file)
 

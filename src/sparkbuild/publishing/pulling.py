@@ -4,8 +4,9 @@ from sparkbuild import terminal
 from sparkbuild.engine import Engine
 from sparkbuild.errors import HostError
 from sparkbuild.image import building, buildkit, disk
-from sparkbuild.image.plan import Plan
+from sparkbuild.image.plan import Plan, make_plan
 from sparkbuild.publishing import publication
+from sparkbuild.recipe.loader import Recipe
 from sparkbuild.registry import transfer
 from sparkbuild.registry.client import Registry
 from sparkbuild.registry.names import Repository
@@ -34,3 +35,13 @@ def take(plan: Plan, repository: Repository, engine: Engine) -> bool:
             message = f"{repository}:{published.facts.tag} was not built from this recipe's inputs"
             raise HostError(message, "Find out who may write there, or leave out --pull-from.")
     return True
+
+
+def prefers_prebuilt(
+    recipe: Recipe, plan: Plan, base: str | None, repository: Repository, engine: Engine
+) -> bool:
+    """Whether to take the image that has the recipe's modules in it, in place of `plan`'s."""
+    if plan.build.prebuild or not plan.build.modules or building.existing(plan, engine):
+        return False
+    twin = make_plan(recipe.prebuilt(), plan.platform, base)
+    return bool(building.existing(twin, engine) or publication.find(twin, Registry(repository)))

@@ -84,8 +84,13 @@ def _packages(plan: Plan, inventory: dict[str, list[list[str]]]) -> Iterator[spd
         where = {"arch": architecture, "distro": "debian-13", "upstream": source}
         yield package(name, release, PackageURL("deb", "debian", name, release, where))
     if plan.contents.kernels:
-        url = PackageURL("generic", None, "cutlass", plan.build.cutlass)
-        yield package("CUTLASS", plan.build.cutlass, url, primary_package_purpose=Purpose.SOURCE)
+        url = PackageURL("generic", None, "cutlass", release := plan.lock.version_of("cutlass"))
+        yield package("CUTLASS", release, url, primary_package_purpose=Purpose.SOURCE)
+    for project, tree in plan.lock.trees.items():
+        origin = f"{getattr(plan.lock.pins, project)}, laid over {tree.version}"
+        yield package(
+            f"{project} source", tree.commit or None, None, tree.parts[project], summary=origin
+        )
     for patch in plan.patches:
         yield package(patch.name, None, sha256=patch.sha256, summary=patch.subject)
     for mod in plan.mods:
@@ -97,7 +102,7 @@ def describe(plan: Plan, image: Image, engine: Engine) -> dict[str, Any]:
         "SPDXRef-Image",
         plan.image,
         UNKNOWN,
-        version=plan.build.vllm,
+        version=plan.lock.version_of("vllm"),
         files_analyzed=False,
         primary_package_purpose=Purpose.CONTAINER,
     )

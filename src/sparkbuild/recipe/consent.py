@@ -69,6 +69,11 @@ def _everything(recipe: Recipe, serving: bool) -> Iterator[tuple[Node, Request]]
             text = json.dumps(json.loads(text)) if text.lstrip()[:1] in "{[" else text
         if key == "build.base":
             yield node, Request(f"build on the image {text}")
+        elif re.fullmatch(r"build\.(vllm|flashinfer|cutlass)\.(git|ref|url|path)", key):
+            pin = getattr(recipe.settings.build, project := key.split(".")[1])
+            yield node, Request(f"build {project} from {pin}")
+        elif key.startswith("build.pull_requests."):
+            yield node, Request(f"apply {name}'s pull request {text}")
         elif key.startswith("build.packages."):
             yield node, Request(f"install {name} {text}")
         elif not serving:
@@ -105,7 +110,7 @@ def requests(recipe: Recipe, serving: bool) -> list[Request]:
     made = (
         request for node, request in _everything(recipe, serving) if node.place.source in foreign
     )
-    return [request for request in made if not _record(recipe, request).exists()]
+    return [request for request in dict.fromkeys(made) if not _record(recipe, request).exists()]
 
 
 def questions(recipe: Recipe, serving: bool, trusted: bool) -> list[str]:

@@ -37,6 +37,7 @@ class Place:
         visible = re.sub(
             r"(?i)([-_](?:key|token|secret|password)[\"']?: *)[^\s,}]+", r"\1***", visible
         )
+        visible = re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=[?&]token=)[^\s&\"']+", "***", visible)
         file = str(self.source.path)
         return Problem(file, self.line + 1, self.column + 1, visible, message[:500], suggestion)
 

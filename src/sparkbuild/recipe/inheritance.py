@@ -7,6 +7,7 @@ from pathlib import Path
 from sparkbuild.errors import Problem, RecipeError, UsageError
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.document import Node, add_item, read_document
+from sparkbuild.recipe.origins import KINDS, PROJECTS
 
 MOST_ANCESTORS = 32
 ARGS = ("serve", "args")
@@ -51,7 +52,8 @@ def _merge(
     own: dict[str, Node] = {}
     for key, node in child.items.items():
         add_item(own, _spelling(key, section), node, problems)
-    items = dict(parent.items) if parent else {}
+    elsewhere = section[:1] == ("build",) and section[-1] in PROJECTS and own.keys() & KINDS
+    items = dict(parent.items) if parent and not elsewhere else {}
     for key, node in own.items():
         if not (node.is_null and key in items):
             items[key] = _merge(items.get(key), node, (*section, key), problems)

@@ -1,20 +1,24 @@
 """Loading a recipe whole: its settings, patches, mods and tuned files, or all of its mistakes."""
 
+import hashlib
 import json
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+from sparkbuild import paths
 from sparkbuild.errors import LockError, Problem, RecipeError, UsageError
 from sparkbuild.inside.patchfile import Patch
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.document import Node
+from sparkbuild.recipe.flags import NO_FLAGS, Flags
 from sparkbuild.recipe.inheritance import merge_chain, read_chain
 from sparkbuild.recipe.lockfile import Lock, find_lock, nearby_locks, read_lock
-from sparkbuild.recipe.model import Pins, Settings
+from sparkbuild.recipe.model import Build, Pins, Serve, Settings
 from sparkbuild.recipe.mods import Mod, load_mod
 from sparkbuild.recipe.patches import load_patch, unmet_requirement
 from sparkbuild.recipe.serving import serving_problems
@@ -32,6 +36,8 @@ class Recipe:
     patches: list[Patch]
     mods: list[Mod]
     moe_configs: dict[str, bytes]
+    flags: Flags = NO_FLAGS
+    flag_lock: Path | None = None  # For flags that change its pins.
 
     @property
     def files(self) -> list[Path]:
@@ -43,7 +49,34 @@ class Recipe:
 
     @cached_property
     def locked(self) -> tuple[Path, Lock]:
-        return find_lock(self.settings.build.pins, self.files, self.given)
+        if self.flag_lock is None:
+            return find_lock(self.settings.build.pins, self.files, self.given)
+        if not self.flag_lock.exists():
+            command = shlex.join(["sparkbuild", "build", "-r", self.given, *self.flags.words()])
+            raise LockError("the flags' refs are not resolved to commits yet", f"Run: {command}")
+        return self.flag_lock, read_lock(self.flag_lock)
+
+    def with_build(self, build: Build) -> "Recipe":
+        return replace(self, settings=self.settings.model_copy(update={"build": build}))
+
+    def with_flags(self, flags: Flags) -> "Recipe":
+        if not flags.words():
+            return self
+        build, lock = flags.applied_to(self.settings.build), None
+        if build.pins != self.settings.build.pins:
+            # It grows from the recipe's own lock, and so must not outlive that.
+            own = b"".join(path.read_bytes() for path in nearby_locks(self.files)[:1])
+            key = repr((self.files[0].resolve(), build.pins)).encode() + own
+            lock = paths.state() / "locks" / f"{hashlib.sha256(key).hexdigest()[:24]}.lock"
+        return replace(self.with_build(build), flags=flags, flag_lock=lock)
+
+    def prebuilt(self) -> "Recipe":
+        recipe = self.with_build(self.settings.build.model_copy(update={"prebuild": True}))
+        return replace(recipe, flags=replace(self.flags, prebuild=True))
+
+    def origin_folder(self, project: str) -> Path:
+        pin = self.tree.nearest("build", project)
+        return self.folder_of("build", project, "git" if "git" in pin.items else "path")
 
     def folder_of(self, *key: str | int) -> Path:
         """What a path under this key is relative to."""
@@ -99,8 +132,24 @@ def _load_patches(tree: Node, problems: list[Problem]) -> list[Patch]:
     return patches
 
 
+def _serving_problems(
+    serve: Serve, tree: Node, pins: Pins | None, locks: Iterable[Path]
+) -> Iterable[Problem]:
+    """Any lock of this vLLM knows its flags, even one that is stale for another reason."""
+    version = pins.vllm if pins else tree.nearest("build", "vllm").value
+    requests = pins.pull_requests.get("vllm") if pins else None
+    with suppress(LockError):
+        for lock in map(read_lock, locks):
+            if (lock.pins.vllm, lock.pins.pull_requests.get("vllm")) == (version, requests):
+                return serving_problems(serve, tree, lock.vllm, str(version))
+    return ()
+
+
 def load_recipe(
-    given: str, check_serving: bool = False, bad_mods: list[Problem] | None = None
+    given: str,
+    check_serving: bool = False,
+    bad_mods: list[Problem] | None = None,
+    flags: Callable[[Path], Flags] = lambda _: NO_FLAGS,
 ) -> Recipe:
     """Serving settings never change an image, so only `check_serving` lets them stop a command.
 
@@ -108,7 +157,7 @@ def load_recipe(
     """
     problems: list[Problem] = []
     try:
-        chain = read_chain(catalog.find(given), problems)
+        chain = read_chain(file := catalog.find(given), problems)
     except RecipeError as error:
         raise RecipeError([*problems, *error.problems]) from None
     tree = merge_chain(chain, problems)
@@ -116,16 +165,18 @@ def load_recipe(
     patches = _load_patches(tree, problems)
     mods = _load_each(tree, "mods", load_mod, problems if bad_mods is None else bad_mods)
     moe_configs = dict(c for _, c in _load_each(tree, "moe_configs", _load_moe_config, problems))
+    recipe, locks = None, nearby_locks([document.place.source.path for document in chain])
+    if settings:
+        if settings.model.startswith("."):
+            folder = tree.nearest("model").place.source.path.parent / settings.model
+            settings = settings.model_copy(update={"model": str(folder.resolve())})
+        recipe = Recipe(given, chain, tree, settings, patches, [m for _, m in mods], moe_configs)
+        recipe = recipe.with_flags(flags(file))
+        locks = [recipe.flag_lock] if recipe.flag_lock and recipe.flag_lock.exists() else locks
     if check_serving:
-        # Any lock of this vLLM knows its flags, even one that is stale for another reason.
-        version = settings.build.vllm if settings else tree.nearest("build", "vllm").value
-        with suppress(LockError):
-            locks = map(read_lock, nearby_locks([d.place.source.path for d in chain]))
-            if lock := next((lock for lock in locks if lock.pins.vllm == version), None):
-                problems += serving_problems(serve, tree, lock.vllm, lock.pins.vllm)
-    if problems or settings is None:
+        problems += _serving_problems(
+            serve, tree, recipe.settings.build.pins if recipe else None, locks
+        )
+    if problems or recipe is None:
         raise RecipeError(problems)
-    if settings.model.startswith("."):
-        folder = tree.nearest("model").place.source.path.parent / settings.model
-        settings = settings.model_copy(update={"model": str(folder.resolve())})
-    return Recipe(given, chain, tree, settings, patches, [mod for _, mod in mods], moe_configs)
+    return recipe

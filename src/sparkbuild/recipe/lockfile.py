@@ -5,24 +5,28 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from sparkbuild.errors import LockError
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.model import Pins, Strict
+from sparkbuild.recipe.origins import Origin, Project
 
-FORMAT = 1
+FORMATS = (1, 2)  # A lock is 2 only if it has trees or pull requests.
+PACKAGES: dict[Project, str] = {"vllm": "vllm", "flashinfer": "flashinfer-python"}
 Architecture = Literal["arm64", "amd64"]
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+!-]*$")]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{0,64}$")]
 
 
 class File(Strict):
     name: Word
     version: Word
     file: Word
-    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+    sha256: Sha256
 
 
 class Wheel(File):
@@ -35,7 +39,32 @@ class Source(File):
 
 class Sources(Strict):
     vllm: Source
-    cutlass: Source
+    cutlass: Source | None = None
+
+
+class Tree(Strict):
+    """A source that is not a release."""
+
+    version: Word  # Of the release that it goes over. CUTLASS's is its own.
+    commit: Commit = ""
+    parts: dict[Word, Sha256]  # The hash of each one's files.
+    unchanged: list[Word] = []  # The parts that are as in the release.
+    removed: list[Annotated[str, Field(pattern=r"^(vllm|flashinfer)(/\.?[^/.][^/]*)+$")]] = []
+    externals: list[Word] = []  # The other projects in vLLM's wheel that it pins differently.
+    requirements: list[str] = []
+
+
+class PullRequest(Strict):
+    project: Project
+    given: str
+    number: int
+    commit: Commit
+    base: Commit
+    diff: list[Annotated[str, Field(pattern=r"^[\x00-\xff]*$")]]  # Lines of bytes, as Latin-1.
+
+    def python_changes(self) -> list[str]:
+        files = re.split(r"(?m)^(?=diff --git )", "\n".join(self.diff))
+        return [diff for diff in files if diff.startswith("diff --git a/vllm/")]
 
 
 class Flag(Strict):
@@ -58,7 +87,29 @@ class Lock(Strict):
     sources: Sources
     wheels: dict[Architecture, list[Wheel]] = Field(min_length=2)
     tools: dict[Architecture, list[Wheel]] = Field(min_length=2)
+    trees: dict[Project, Tree] = {}
+    pull_requests: list[PullRequest] = []
     vllm: Interface
+
+    @model_validator(mode="after")
+    def _answers_for_its_pins(self) -> Self:
+        origins = {key for key, pin in self.pins if isinstance(pin, Origin)}
+        requested = {(p, given) for p, each in self.pins.pull_requests.items() for given in each}
+        if origins != set(self.trees) or not (self.sources.cutlass or "cutlass" in origins):
+            raise ValueError("its sources are not those of its pins")
+        if requested != {(request.project, request.given) for request in self.pull_requests}:
+            raise ValueError("its pull requests are not those of its pins")
+        return self
+
+    @property
+    def changed_parts(self) -> dict[str, str]:
+        """The hash of each part of a tree that is not as in its release."""
+        trees = self.trees.values()
+        return {k: v for tree in trees for k, v in tree.parts.items() if k not in tree.unchanged}
+
+    def version_of(self, project: Project) -> str:
+        tree = self.trees.get(project)
+        return tree.version if tree else str(getattr(self.pins, project))
 
     def wheel(self, name: str, architecture: Architecture) -> Wheel:
         for wheel in self.wheels[architecture]:
@@ -68,7 +119,8 @@ class Lock(Strict):
 
     def text(self) -> str:
         """JSON with a line for each wheel and flag, which diffs well."""
-        data = self.model_dump(exclude_defaults=True) | {"pins": self.pins.model_dump()}
+        pins = self.pins.model_dump(exclude=set() if self.pull_requests else {"pull_requests"})
+        data = self.model_dump(exclude_defaults=True) | {"pins": pins}
         return _layout(data, "") + "\n"
 
 
@@ -91,13 +143,13 @@ def read_lock(path: Path) -> Lock:
     remedy = "Restore it from version control, or delete it and run 'sparkbuild lock'."
     try:
         data = json.loads(path.read_bytes())
-        if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
-            message = f"{path} has format {data['format']}, and this sparkbuild reads {FORMAT}"
+        if isinstance(data, dict) and data.get("format", 1) not in FORMATS:
+            message = f"{path} has format {data['format']}, and this sparkbuild reads 1 and 2"
             raise LockError(message, "Upgrade sparkbuild.")
         return Lock.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
+        where = ".".join(map(str, first["loc"])) or "the top"
         raise LockError(f"{path} is damaged at {where}: {first['msg']}", remedy) from None
     except (ValueError, RecursionError) as error:
         merging = re.search(rb"(?m)^<{7} ", path.read_bytes())

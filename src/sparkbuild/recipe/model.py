@@ -1,6 +1,8 @@
 """What a recipe may say. The JSON Schema comes from here."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 from packaging.utils import canonicalize_name
@@ -8,6 +10,10 @@ from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 from pydantic.json_schema import WithJsonSchema
 from pydantic_core import PydanticCustomError
+
+from sparkbuild.errors import UsageError, did_you_mean
+from sparkbuild.inside.module_specs import ATTENTION, GENERATORS
+from sparkbuild.recipe.origins import SHAPES, Origin, origin_from, pull_request_from
 
 ARCHS = ("sm_120a", "sm_120f", "sm_121a", "sm_121f")
 IMAGE_REFERENCE = (
@@ -23,14 +29,33 @@ def mistake(message: str, suggestion: str) -> PydanticCustomError:
 
 
 def _release(value: object) -> str:
-    if isinstance(value, dict):
-        raise mistake(
-            "only releases can be built, not git, URL or folder sources", "Name a version."
-        )
     try:
         return str(Version(str(value)))
     except InvalidVersion:
         raise mistake(f"{value} is not a version", "Name one release, such as 1.2.3.") from None
+
+
+@contextmanager
+def _as_mistake() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise mistake(str(error), error.remedy) from None
+
+
+def _pin(value: object) -> object:
+    with _as_mistake():
+        if isinstance(value, dict):
+            return origin_from(value)
+        if isinstance(value, str) and re.search(r"/|^(main|master|[0-9a-f]{8,})$", value):
+            raise UsageError(f"{value} is not a version", SHAPES)
+    return value if isinstance(value, Origin) else _release(value)
+
+
+def _pull_requests(requests: dict[str, list[str]]) -> dict[str, list[str]]:
+    with _as_mistake():
+        named = {p: {pull_request_from(r): r for r in each} for p, each in requests.items() if each}
+    return {project: [*each.values()] for project, each in named.items()}
 
 
 def _arch(value: object) -> object:
@@ -40,6 +65,13 @@ def _arch(value: object) -> object:
         why = "is not how we spell it" if near[2] else "has no suffix, and would compile to a trap"
         raise mistake(f"{value} {why}", f"Write sm_12{near[1]}{near[2] or 'f'}.")
     raise mistake(f"{value} is not an SM12x arch", "A Spark is sm_121f; an RTX 5090 is sm_120f.")
+
+
+def _module(name: str) -> str:
+    if name in GENERATORS or ATTENTION.fullmatch(name):
+        return name
+    known = [*GENERATORS, "attention-128", "attention-256-fp8", "attention-256-fp8-window"]
+    raise mistake(f"{name} is not a module that can be compiled ahead", did_you_mean(name, known))
 
 
 def _matching(pattern: str, what: str, example: str) -> AfterValidator:
@@ -54,7 +86,9 @@ def _matching(pattern: str, what: str, example: str) -> AfterValidator:
 # An editor's YAML parser makes numbers and switches of what we read as text.
 _ANY_SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
 Release = Annotated[str, BeforeValidator(_release), _ANY_SCALAR]
+Pin = Annotated[Annotated[str, _ANY_SCALAR] | Origin, BeforeValidator(_pin)]
 Arch = Annotated[str, BeforeValidator(_arch), WithJsonSchema({"enum": list(ARCHS)})]
+Module = Annotated[str, AfterValidator(_module)]
 Cuda = Annotated[str, _matching(r"13\.\d+", "a CUDA 13 release", "13.0"), _ANY_SCALAR]
 Reference = Annotated[str, _matching(IMAGE_REFERENCE, "an image's name", "debian:trixie-slim")]
 PackageName = Annotated[
@@ -76,6 +110,7 @@ Names = Annotated[
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
 ]
+PullRequests = Annotated[Names, WithJsonSchema({"type": ["integer", "string", "array"]})]
 
 
 class Strict(BaseModel):
@@ -85,14 +120,17 @@ class Strict(BaseModel):
 class Pins(Strict):
     """The keys that a lock answers for."""
 
-    vllm: Release = Field(description="vLLM's release")
-    flashinfer: Release = Field(description="FlashInfer's release")
-    cutlass: Release = Field(description="The CUTLASS that our kernels are compiled against")
+    vllm: Pin = Field(description="vLLM's release, or where its source is")
+    flashinfer: Pin = Field(description="FlashInfer's release, or where its source is")
+    cutlass: Pin = Field(description="The CUTLASS that our kernels are compiled against")
     cuda: Cuda = Field("13.0", description="The CUDA toolchain, in the build and in the image")
     base: Reference = Field("debian:trixie-slim", description="The base image, a Debian 13")
     packages: dict[PackageName, Release] = Field(
         {}, description="Python packages to add, or to hold at another version than vLLM asks for"
     )
+    pull_requests: Annotated[
+        dict[Literal["vllm", "flashinfer"], PullRequests], AfterValidator(_pull_requests)
+    ] = Field({}, description="Numbers, or REPOSITORY/pull/N, applied in order before the patches")
 
 
 class Build(Pins):
@@ -104,6 +142,12 @@ class Build(Pins):
     patches: list[str] = Field([], description="Shipped patches by name, or files, in order")
     mods: list[str] = Field([], description="Shipped mods by name, folders or zips, in order")
     moe_configs: list[str] = Field([], description="Tuned Triton MoE files for vLLM to load")
+    modules: list[Module] = Field([], description="FlashInfer's, to compile before weights load")
+    prebuild: bool = Field(False, description="Compile those into the image, not at a first launch")
+
+    @property
+    def baked(self) -> list[str]:
+        return sorted(set(self.modules)) if self.prebuild else []
 
     @property
     def pins(self) -> Pins:

@@ -7,8 +7,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from sparkbuild import paths
 from sparkbuild.errors import UsageError, did_you_mean
-from sparkbuild.inside.patchfile import Patch, PatchFormatError, read_patch
+from sparkbuild.inside.patchfile import Patch, PatchFormatError, parse_patch, read_patch
 from sparkbuild.recipe import catalog
+from sparkbuild.recipe.lockfile import Lock
 
 HEADER_HELP = "docs/patches.md shows the header that a patch needs."
 
@@ -30,8 +31,24 @@ def context_paths(patch: Patch) -> dict[Path, str]:
 
 
 def context_files(patch: Patch) -> dict[str, bytes]:
-    files = {name: file.read_bytes() for file, name in context_paths(patch).items()}
-    return files | {context_paths(patch)[patch.path]: patch.content}
+    return {
+        name: patch.content if file == patch.path else file.read_bytes()
+        for file, name in context_paths(patch).items()
+    }
+
+
+def pull_request_patches(lock: Lock) -> list[Patch]:
+    patches = []
+    for request in lock.pull_requests:
+        header = [
+            f"Subject: Pull request {request.number} at {request.commit}, from {request.base}",
+            f"Applies-To: {request.project} >=0.dev0",
+            "Upstream-Status: Submitted",
+        ]
+        content = "\n".join([*header, "", *request.diff]).encode("latin-1")
+        name = f"pr-{request.number}-{request.commit[:7]}"
+        patches.append(parse_patch(Path(f"/{name}.patch"), content))
+    return patches
 
 
 def load_patch(name: str, folder: Path, earlier: list[Patch]) -> Patch:

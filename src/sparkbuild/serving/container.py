@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from sparkbuild import paths
 from sparkbuild.cluster.topology import Link
 from sparkbuild.errors import UsageError
 from sparkbuild.image.plan import fingerprint, kernel_cache_name
+from sparkbuild.inside import layout
 from sparkbuild.node.containers import DETAILS_LABEL, LABEL, Details
-from sparkbuild.node.folders import Account
+from sparkbuild.node.folders import MODULES, Account
 from sparkbuild.node.models import Copy
 from sparkbuild.serving import arguments
 from sparkbuild.serving.deployment import Deployment
@@ -25,6 +26,7 @@ RUNTIME = "/sparkbuild"
 GUARD = "sparkbuild_guard.RequireKey"
 MESH = {"NCCL_NET_PLUGIN": "none", "NCCL_IB_SUBNET_AWARE_ROUTING": "1", "NCCL_IB_MERGE_NICS": "0"}
 LIMITS = ("--ulimit", "memlock=-1", "--ulimit", "nofile=1048576")
+COMPILING = ("__init__", "jobs", "layout", "module_specs", "prebuild")
 RAY = {"RAY_memory_monitor_refresh_ms": "0", "RAY_DEDUP_LOGS": "0"}
 
 
@@ -51,7 +53,47 @@ class Run:
 @cache
 def _runtime_files() -> dict[str, bytes]:
     files = paths.PACKAGE.glob("node/runtime/[!_]*.*")
-    return {file.name: file.read_bytes() for file in files}
+    inside = (f"inside/{name}.py" for name in COMPILING)
+    return {file.name: file.read_bytes() for file in files} | {
+        name: (paths.PACKAGE / name).read_bytes() for name in inside
+    }
+
+
+def _as_its_user(account: Account) -> tuple[list[str], dict[str, str]]:
+    """The options that bring our runtime and a passwd entry, and the files that they mount."""
+    passwd = f"sparkbuild:x:{account['user']}::{HOME}:/bin/bash\nroot:x:0:0::/root:/bin/bash\n"
+    files = {**_runtime_files(), "passwd": passwd.encode()}
+    runtime = f"{account['state']}/runtime/{fingerprint(files)[:16]}"
+    options = [
+        *("--user", account["user"], "--security-opt", "no-new-privileges"),
+        *("--oom-score-adj", "1000", *_volume(runtime, RUNTIME, ":ro")),
+        *_volume(f"{runtime}/passwd", "/etc/passwd", ":ro"),
+    ]
+    return options, {f"{runtime}/{name}": content.decode() for name, content in files.items()}
+
+
+def _supervised(image: str) -> list[str]:
+    floor = f"{WATCHDOG_FLOOR / GIB:g}"
+    return ["--entrypoint", "python3", image, f"{RUNTIME}/supervise.py", "--floor-gib", floor]
+
+
+def module_store(deployment: Deployment) -> str:
+    """Among a node's cached files. It is not in the server's home, which the server can write."""
+    return f"{MODULES}/{kernel_cache_name(deployment.image)}/ready"
+
+
+def plan_compile(deployment: Deployment, account: Account) -> Run:
+    options, files = _as_its_user(account)
+    store = PurePosixPath(account["cache"], "files", module_store(deployment))
+    capability = layout.capabilities(deployment.recipe.settings.build.arch)[0]
+    argv = [
+        *("docker", "run", "--detach", "--pull", "never", "--network", "none", *options),
+        *("--log-driver", "json-file", "-e", "SPARKBUILD_BIND_ADDRESS=127.0.0.1"),
+        *(*_volume(str(store.parent), "/own"), *_volume(str(store.parents[1]), "/others", ":ro")),
+        *(*_supervised(deployment.image), "--", "python3", "-m", "inside.prebuild", "provide"),
+        *("/own/work", "/own/ready", "/others", str(capability), *deployment.modules),
+    ]
+    return Run(argv, [str(store)], files)
 
 
 def _volume(source: str, target: str, mode: str = "") -> list[str]:
@@ -163,9 +205,8 @@ def plan_run(
 ) -> Run:
     site, options = sites[rank], deployment.options
     account, secrets = site.account, secret_names(deployment, rank, has_token)
-    passwd = f"sparkbuild:x:{account['user']}::{HOME}:/bin/bash\nroot:x:0:0::/root:/bin/bash\n"
-    files = {**_runtime_files(), "passwd": passwd.encode()}
-    runtime = f"{account['state']}/runtime/{fingerprint(files)[:16]}"
+    as_its_user, files = _as_its_user(account)
+    store = f"{account['cache']}/files/{module_store(deployment)}"
     # Our own tags name their content; anyone else's can move.
     identity = deployment.image + (f"-{site.content[:12]}" if deployment.foreign_image else "")
     home = f"{account['cache']}/kernels/{kernel_cache_name(identity)}"
@@ -200,24 +241,20 @@ def plan_run(
             f"{DETAILS_LABEL}={json.dumps(details)}",
         ),
         *(["--restart", "unless-stopped"] if options.restart else []),
-        *("--gpus", "all", "--network", "host", "--user", account["user"], *rdma),
-        *("--security-opt", "no-new-privileges", "--oom-score-adj", "1000"),
+        *("--gpus", "all", "--network", "host", *rdma, *as_its_user),
         # Not --ipc=host: logind removes a user's semaphores there when they log out.
         *("--shm-size", "32g", *(LIMITS if site.raises_limits else ())),
         *("--log-driver", "json-file", "--log-opt", "max-size=200m", "--log-opt", "max-file=3"),
         *_volume(home, HOME),
         *_volume(account["hub"], HUB, "" if deployment.online else ":ro"),
-        *_volume(runtime, RUNTIME, ":ro"),
-        *_volume(f"{runtime}/passwd", "/etc/passwd", ":ro"),
+        *(_volume(store, str(layout.PREBUILT), ":ro") if deployment.modules else ()),
         *_asset_mounts(deployment, site),
         *(word for mount in mounts for word in ("-v", mount)),
         *(word for variable in [*variables, *secrets] for word in ("-e", variable)),
-        *("--entrypoint", "python3", deployment.image, f"{RUNTIME}/supervise.py"),
-        *("--floor-gib", f"{WATCHDOG_FLOOR / GIB:g}", *(["--hold"] if options.restart else [])),
+        *(*_supervised(deployment.image), *(["--hold"] if options.restart else [])),
         *("--", *server_command(deployment, sites, rank)),
     ]
     if any("\0" in word or len(word) > 100_000 for word in argv):
         remedy = "Put long text in a file, and name it as ./FILE."
         raise UsageError("a value has a null character, or over 100,000 characters", remedy)
-    contents = {f"{runtime}/{name}": content.decode() for name, content in files.items()}
-    return Run(argv, [home, account["hub"]], contents)
+    return Run(argv, [home, account["hub"]], files)

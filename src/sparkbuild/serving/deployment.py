@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from sparkbuild import DEFAULT_RECIPE, terminal
@@ -65,6 +66,18 @@ class Deployment:
         return self.recipe.locked[1].vllm
 
     @property
+    def modules(self) -> list[str]:
+        """FlashInfer's, to be there before the server starts. Another's image has its own."""
+        wheels = (wheel.name for wheel in self.recipe.locked[1].wheels["arm64"])
+        if (
+            self.foreign_image
+            or "modules" in self.options.ignore
+            or "flashinfer-python" not in wheels
+        ):
+            return []
+        return sorted(set(self.recipe.settings.build.modules))
+
+    @property
     def exposed(self) -> bool:
         return not ipaddress.ip_address(self.address).is_loopback
 
@@ -108,13 +121,20 @@ def _chosen_recipe(options: Options, blockers: list[str] | None) -> tuple[Recipe
         name = DEFAULT_RECIPE
         terminal.notice(f"Using {name}, the default recipe.")
     bad_mods: list[Problem] = []
-    recipe = load_recipe(name, check_serving=True, bad_mods=None if blockers is None else bad_mods)
+    platform = platform or DEFAULT_PLATFORM
+    recipe = load_recipe(
+        name,
+        check_serving=True,
+        bad_mods=None if blockers is None else bad_mods,
+        flags=partial(last_built.flags_of, platform=platform),
+    )
+    recipe = recipe.prebuilt() if options.prebuilt else recipe
     if blockers is not None:
         blockers += [problem.message for problem in bad_mods]
     if not recipe.settings.model:
         remedy = "Name a recipe that has one; 'sparkbuild recipes' lists ours."
         raise UsageError(f"{recipe.name} names no model", remedy)
-    return recipe, platform or DEFAULT_PLATFORM, base
+    return recipe, platform, base
 
 
 def _place(options: Options, settings: Settings, typed: Settings) -> tuple[list[str], int]:

@@ -11,6 +11,7 @@ CAN_BE_IGNORED = (
     "memory",
     "load-peak",
     "transformers",
+    "modules",
     "output",
 )
 
@@ -24,6 +25,7 @@ class Options:
     platform: str | None = None
     base: str | None = None
     pull_from: str | None = None
+    prebuilt: bool = False  # Take the image that has its modules in it.
     mods: Sequence[str] = ()
     name: str | None = None
     env: Sequence[str] = ()

@@ -1,4 +1,4 @@
-"""Getting every node ready: check, then build, download and copy what is missing, then check."""
+"""Getting every node ready: building, downloading, copying and compiling, between checks."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from sparkbuild.errors import HostError, PrerequisiteError, SparkbuildError, Usa
 from sparkbuild.image import reports
 from sparkbuild.image.plan import INPUTS_LABEL
 from sparkbuild.node import layers
-from sparkbuild.serving import checks
+from sparkbuild.serving import checks, modules
 from sparkbuild.serving.assets import incomplete
 from sparkbuild.serving.checks import Finding
 from sparkbuild.serving.deployment import Deployment
@@ -71,6 +71,18 @@ def refuse_failures(findings: list[Finding], listed: bool = False) -> None:
     raise kind(message + lines * (not listed), "" if listed else "Nothing was started.")
 
 
+def prefers_prebuilt(deployment: Deployment) -> bool:
+    if not (deployment.pull_from and deployment.modules) or deployment.builds[0].build.prebuild:
+        return False
+    from sparkbuild.engine import connect
+    from sparkbuild.publishing import pulling
+
+    with connect() as engine:
+        return pulling.prefers_prebuilt(
+            deployment.recipe, deployment.builds[0], deployment.base, deployment.pull_from, engine
+        )
+
+
 def _build(deployment: Deployment, network_mode: str | None, verify: bool) -> None:
     from sparkbuild.engine import connect
     from sparkbuild.image import last_built
@@ -87,7 +99,7 @@ def _build(deployment: Deployment, network_mode: str | None, verify: bool) -> No
             outcome = ensure_image(plan, readable, tags, engine, network_mode, verify)
             if outcome.report:
                 reports.refuse_failures(outcome.report, plan.unverified_image)
-            if outcome.built and not plan.derived:
+            if (outcome.built or deployment.recipe.flags.prebuild) and not plan.derived:
                 last_built.remember(deployment.recipe, plan.platform, deployment.base)
 
 
@@ -152,6 +164,8 @@ def prepare(
     if _download(survey):
         survey, findings = checked()
     if _spread(deployment, survey):
+        survey, findings = checked()
+    if modules.provide(deployment, survey.peers):
         survey, findings = checked()
     for finding in findings:
         if finding.result == "note":

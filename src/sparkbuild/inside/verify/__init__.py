@@ -4,9 +4,19 @@ from pathlib import Path
 
 # Each group is one container, and its checks share their imports.
 GROUPS = (
-    ("records", "versions", "patches", "kernels", "source", "components", "runtime", "cute-dsl"),
+    (
+        "records",
+        "versions",
+        "forks",
+        "patches",
+        "kernels",
+        "source",
+        "components",
+        "runtime",
+        "cute-dsl",
+    ),
     ("torch", "ops", "gate"),
-    ("flashinfer",),
+    ("flashinfer", "modules"),
 )
 EXPECTED = Path("/sparkbuild/expected.json")
 RESULT_PREFIX = "sparkbuild-check "

@@ -7,12 +7,13 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import RESULT_PREFIX, binaries, compilers, contents, fake_gpu, image, loading
+from . import RESULT_PREFIX, binaries, compilers, contents, fake_gpu, image, loading, modules
 
 STRANGER = 54321
 CHECKS: dict[str, Callable[[], image.Found]] = {
     "records": contents.records,
     "versions": contents.versions,
+    "forks": contents.forks,
     "patches": contents.patches,
     "runtime": contents.runtime,
     "kernels": binaries.kernels,
@@ -22,6 +23,7 @@ CHECKS: dict[str, Callable[[], image.Found]] = {
     "ops": loading.ops,
     "gate": loading.gate,
     "flashinfer": compilers.flashinfer,
+    "modules": modules.modules,
     "cute-dsl": compilers.cute_dsl,
 }
 

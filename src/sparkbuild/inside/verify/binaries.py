@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from .. import patching
+from ..install_tree import record_of
 from ..layout import OLDER_UNITS, OVERLAY, SITE
 from ..patchfile import VLLM_SOURCE, parts
 from . import OUR_KERNEL_PATCH, OUR_TILES_PATCH, drivers, fatbin, image
@@ -32,7 +33,8 @@ def _tensor_core_counts() -> dict[str, int]:
 def _has_stamp(library: Path, tree: str, *words: str) -> bool:
     """Each stamped unit carries its own, and all must agree."""
     start = f"sparkbuild-{tree.removesuffix('-source')} "
-    stamps = " ".join(map(patching.stamp, parts(image.patches(), tree)))
+    forks = [record_of(SITE, digest).stem] if (digest := image.fork_hash(tree)) else []
+    stamps = " ".join([*forks, *map(patching.stamp, parts(image.patches(), tree))])
     found = set(re.findall(start.encode() + rb"[^\0]*", library.read_bytes()))
     return found == {(start + " ".join([*words, stamps])).encode()}
 

@@ -4,14 +4,13 @@ import os
 from importlib import metadata
 from pathlib import Path
 
+from ..module_specs import choose_gpu
 from . import fatbin, image
 from .image import Found, require
 
 
 def flashinfer() -> Found:
-    major, minor = divmod(image.capability(), 10)
-    # With no suffix, FlashInfer picks the one that it would pick on the GPU itself.
-    os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{major}.{minor}")
+    choose_gpu(image.capability())
     from flashinfer.jit import core, cpp_ext
 
     found, pinned = str(cpp_ext.get_cuda_version()), image.build()["cuda"]

@@ -16,18 +16,20 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from .. import patching
+from ..install_tree import hash_of_hashes, record_of
 from ..layout import INSTALLED_TREES, MACHINES, RECORDS, SITE
 from ..patchfile import parts, trees_for
 from . import EXPECTED, fake_gpu, image
 from .image import Found, require, require_none
 
 
-def records() -> Found:
-    def digest(path: Path) -> str | None:
-        return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+def _digest(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
+
+def records() -> Found:
     expected = image.read_json(EXPECTED)["records"]
-    wrong = [name for name in expected if digest(RECORDS / name) != expected[name]]
+    wrong = [name for name in expected if _digest(RECORDS / name) != expected[name]]
     require_none([f"{RECORDS / name} is missing or is not this recipe's" for name in wrong])
     manifest = image.read_json(RECORDS / "manifest.json")
     base = manifest["base"]
@@ -57,6 +59,33 @@ def versions() -> Found:
     main = [f"{n} {locked[n]}" for n in ("vllm", "flashinfer-python", "torch") if n in locked]
     summary = f"{len(locked)} packages equal the lock ({', '.join(main)})"
     return summary + (f"; mods added {', '.join(added)}" if added else ""), {"added": added}
+
+
+def forks() -> Found:
+    """The `kernels` and `source` checks read the compiled parts' hashes from the binaries."""
+    found, trees = [], image.lock()["trees"]
+    patched = {
+        str(Path(INSTALLED_TREES[tree], name))
+        for patch in image.patches()
+        for tree in set(patch.trees) & set(INSTALLED_TREES)
+        for name in patching.changed_paths(patch, SITE)
+    }
+    for project, origin in image.read_json(RECORDS / "recipe.json")["sources"].items():
+        place = origin.get("git") or origin.get("url") or origin["path"]
+        found.append(
+            f"{project} is {place} at {origin['commit'] or trees[project]['parts'][project]}"
+        )
+        if project == "cutlass":
+            continue
+        record = record_of(SITE, digest := trees[project]["parts"][project])
+        hashes = image.read_json(record) if record.is_file() else {}
+        require(hash_of_hashes(hashes) == digest, f"{project} is not the locked tree")
+        hashes |= dict.fromkeys(trees[project].get("removed", ()))
+        other = [n for n in hashes if n not in patched and _digest(SITE / n) != hashes[n]]
+        if not image.build()["mods"]:
+            require_none([f"{name} is not as in {place}" for name in other])
+        found[-1] += f", where mods changed {', '.join(other[:8])}" * bool(other)
+    return "; ".join(found), {"commits": {name: t.get("commit") for name, t in trees.items()}}
 
 
 def patches() -> Found:

@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from ..layout import SITE, triplet
+from ..layout import PREBUILT, SITE, triplet
 from . import image
 
 NAMES = ("libcuda.so.1", "libnvidia-ml.so.1")
@@ -30,7 +30,8 @@ def install(capability: int) -> None:
     shipped_drivers.extend(path for path in candidates if path.exists())
 
     answer(capability=capability, uuid="GPU-verification", driver=DRIVER)
-    listing = ["nm", "--dynamic", "--undefined-only", *map(str, SITE.glob("vllm/**/*.so"))]
+    libraries = [*SITE.glob("vllm/**/*.so"), *PREBUILT.glob("*/*.so")]
+    listing = ["nm", "--dynamic", "--undefined-only", *map(str, libraries)]
     imported = set(
         re.findall(
             r" U (cu[A-Z]\w+)", subprocess.run(listing, capture_output=True, text=True).stdout

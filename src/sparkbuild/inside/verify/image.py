@@ -47,8 +47,18 @@ def build() -> Any:
     return read_json(RECORDS / "recipe.json")["build"]
 
 
+def lock() -> Any:
+    return read_json(RECORDS / "lock.json")
+
+
+def fork_hash(part: str) -> str | None:
+    """Of a part of a tree, unless that is as in the release."""
+    trees = (t for t in lock().get("trees", {}).values() if part not in t.get("unchanged", ()))
+    return next((tree["parts"][part] for tree in trees if part in tree["parts"]), None)
+
+
 def locked_versions() -> dict[str, str]:
-    wheels = read_json(RECORDS / "lock.json")["wheels"][architecture()]
+    wheels = lock()["wheels"][architecture()]
     return {wheel["name"]: wheel["version"] for wheel in wheels}
 
 

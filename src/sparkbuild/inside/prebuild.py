@@ -1,0 +1,116 @@
+"""prebuild ACTION ARGUMENT...: compile FlashInfer's modules ahead of their first use.
+
+FlashInfer takes whatever is in its folder of prebuilt modules, and never compares it with the
+sources. So each of ours has a record of the tree that it came from, and is kept only with that.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import platform
+import shutil
+import sys
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import TypedDict
+
+from .jobs import empty_driver, jobs_here, run
+from .layout import PREBUILT, SITE
+from .module_specs import choose_gpu, spec_of
+
+TOOLS = ("apache-tvm-ffi", "nvidia-cuda-nvcc")
+
+
+class Record(TypedDict):
+    library: str  # FlashInfer's name for it.
+    tree: str
+    capability: int
+
+
+@cache
+def tree_hash() -> str:
+    """Of all that decides a module's code."""
+    versions = [each.version for name in TOOLS for each in metadata.distributions(name=name)]
+    digest = hashlib.sha256(repr([platform.machine(), *versions]).encode())
+    for part in ("data", "jit"):
+        for folder, subfolders, names in os.walk(SITE / "flashinfer" / part):
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__", PREBUILT.name})
+            for path in (Path(folder, name) for name in sorted(names)):
+                digest.update(os.fsencode(path) + hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def records(store: Path) -> dict[str, Record]:
+    return {file.stem: json.loads(file.read_bytes()) for file in sorted(store.glob("*.json"))}
+
+
+def library_in(store: Path, record: Record) -> Path:
+    return store / record["library"] / f"{record['library']}.so"
+
+
+def _keep(name: str, record: Record, source: Path, store: Path) -> None:
+    """The record comes last, so it never stands for half a file."""
+    target, partial = library_in(store, record), store / "module.incomplete"
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, partial)
+    partial.replace(target)
+    partial.write_text(json.dumps(record))
+    partial.replace(store / f"{name}.json")
+
+
+def describe(work: str, capability: str, *names: str) -> None:
+    """Have FlashInfer write the sources and ninja files. Any machine can then compile them."""
+    choose_gpu(int(capability))
+    os.environ["FLASHINFER_WORKSPACE_BASE"] = work
+    os.environ["FLASHINFER_EXTRA_LDFLAGS"] = f"-L{work} -Wl,--no-as-needed -lcuda -Wl,--as-needed"
+    jobs = []
+    for name in names:
+        spec = spec_of(name)
+        spec.sources.sort()  # Some are in a folder's order, which differs between machines.
+        spec.write_ninja()
+        rules = spec.ninja_path.read_text()  # ccache knows only this option's short name.
+        spec.ninja_path.write_text(rules.replace("--generate-dependencies-with-compile", "-MD"))
+        record = Record(library=spec.name, tree=tree_hash(), capability=int(capability))
+        jobs.append([name, record, str(spec.ninja_path.parent)])
+    Path(work, "jobs.json").write_text(json.dumps(jobs))
+
+
+def compile_described(work: str, store: str) -> None:
+    compiler = os.environ.get("CXX", "c++")
+    empty_driver(compiler, f"{work}/libcuda.so")
+    for name, record, folder in json.loads(Path(work, "jobs.json").read_bytes()):
+        os.environ["NINJA_STATUS"] = f"[{name} %f/%t] "
+        run(["ninja", "-C", folder, f"-j{jobs_here()}"])
+        _keep(name, record, library_in(Path(folder).parent, record), Path(store))
+
+
+def provide(work: str, store: str, others: str, capability: str, *names: str) -> None:
+    """Fill `store`: from the image, from another image with the same tree, or by compiling."""
+    turn = os.open(store, os.O_RDONLY)
+    fcntl.flock(turn, fcntl.LOCK_EX)  # Another launch may be at it.
+    missing = set(names) - set(records(Path(store)))
+    for source in (PREBUILT, *sorted(Path(others).glob("*/ready"))):
+        for name, record in records(source).items():
+            same = (record["tree"], record["capability"]) == (tree_hash(), int(capability))
+            if same and name in missing and library_in(source, record).is_file():
+                _keep(name, record, library_in(source, record), Path(store))
+                missing.remove(name)
+    if missing:
+        describe(work, capability, *sorted(missing))
+        compile_described(work, store)
+        shutil.rmtree(work)  # Until now, it let an interrupted compile go on.
+
+
+def drop_stale() -> None:
+    for name, record in records(PREBUILT).items():
+        if record["tree"] != tree_hash():
+            print(f"notice: a mod changed FlashInfer, so the prebuilt {name} is left out")
+            shutil.rmtree(library_in(PREBUILT, record).parent)
+            (PREBUILT / f"{name}.json").unlink()
+
+
+if __name__ == "__main__":
+    ACTIONS = (describe, compile_described, provide, drop_stale)
+    {action.__name__: action for action in ACTIONS}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,1 @@
+"""Sources that are not releases: git refs, archives, folders and pull requests."""
