@@ -48,11 +48,11 @@ def interleaved(cases: Sequence[Callable[[], float]], rounds: int) -> list[float
     return [*map(statistics.median, zip(*times, strict=True))]
 
 
-def dry_runs(sparkrun: str, folder: Path) -> None:
+def offline_in(folder: Path) -> tuple[str, ...]:
+    """A command's prefix. By default, sparkrun sends telemetry and clones registries."""
     (config := folder / ".config/sparkrun").mkdir(parents=True)
     (config / "registries.yaml").write_text("registries: []\n")
-    (recipe := folder / "theirs.yaml").write_text(THEIR_RECIPE)
-    offline = (
+    return (
         "unshare",
         "-rn",
         "env",
@@ -60,6 +60,11 @@ def dry_runs(sparkrun: str, folder: Path) -> None:
         "SPARKRUN_NO_TELEMETRY=1",
         "HF_HUB_OFFLINE=1",
     )
+
+
+def dry_runs(sparkrun: str, folder: Path) -> None:
+    (recipe := folder / "theirs.yaml").write_text(THEIR_RECIPE)
+    offline = offline_in(folder)
     ours, theirs = interleaved(
         [
             lambda: timed(*offline, SPARKBUILD, "launch", "--solo", "--dry-run"),

@@ -44,7 +44,7 @@ def test_a_stale_lock_stops_the_command_and_says_how_to_refresh_it(tmp_path, com
     [
         (LOCK.text()[:5000], "damaged"),
         ("<<<<<<< HEAD\n" + LOCK.text(), "merge conflict"),
-        (json.dumps({"format": 2}), "has format 2"),
+        (json.dumps({"format": 3}), "has format 3"),
         (LOCK.text().replace('"name": "six"', '"name": "six --index-url x"'), "wheels.arm64"),
         ("[]", "damaged"),
     ],

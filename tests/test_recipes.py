@@ -190,7 +190,7 @@ def test_all_mistakes_come_at_once_with_line_text_and_suggestion(tmp_path):
         ("extends: qwen35-122b\nbuild: {mods: fix}", 2, "must be a list"),
         ("extends: qwen35-122b\nbuild: {arch: 12.1a}", 2, "Write sm_121a"),
         ("extends: qwen35-122b\nbuild: {strategy: sauce}", 2, "'overlay'"),
-        ("extends: qwen35-122b\nbuild: {vllm: {git: x}}", 2, "only releases"),
+        ("extends: qwen35-122b\nbuild: {vllm: {git: x, url: y}}", 2, "one of git, url and path"),
         ("extends: qwen35-122b\nbuild: {vllm: latest}", 2, "not a version"),
         ('extends: qwen35-122b\nbuild: {base: "a\\nRUN x"}', 2, "image's name"),
         ("extends: vllm-0.34\nbuild:\n  patches: [vllm/sm12x-grouped-fp8]", 3, "requires cutlass/"),

@@ -1,3 +1,5 @@
 """Build patched vLLM images for the DGX Spark, and prove what is inside."""
 
 DEFAULT_RECIPE = "qwen35-122b"
+DEFAULT_STACK = "vllm-0.34"
+MODS_VARIABLE = "SPARKBUILD_MODS_DIR"

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 INTERNAL = 1
 INTERRUPTED = 130
@@ -20,12 +20,20 @@ class Problem:
     suggestion: str
 
 
+class Missing(Problem):
+    """It names what is not here. The rest of the recipe can still be understood."""
+
+
 class SparkbuildError(Exception):
     exit_code = INTERNAL
 
     def __init__(self, message: str, remedy: str = "") -> None:
         super().__init__(message)
         self.remedy = remedy
+
+    def as_json(self) -> dict[str, object]:
+        problems = [*map(asdict, self.problems)] if isinstance(self, RecipeError) else []
+        return {"ok": False, "error": str(self), "remedy": self.remedy, "problems": problems}
 
 
 class UsageError(SparkbuildError):

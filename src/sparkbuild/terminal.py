@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
-from sparkbuild.errors import RecipeError, SparkbuildError
+from sparkbuild.errors import Problem, RecipeError, SparkbuildError
 
 if TYPE_CHECKING:
     from rich.progress import TaskID
@@ -45,14 +45,24 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     result("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
-def error(failure: SparkbuildError) -> None:
+def located(problem: Problem) -> str:
+    text = f"{problem.file}:{problem.line}: {problem.message}. {problem.suggestion}".strip()
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+def notices(found: Iterable[Problem], kind: str = "notice") -> None:
+    for problem in sorted(found, key=lambda each: (each.file, each.line)):
+        notice(f"{kind}: {located(problem)}")
+
+
+def error(failure: SparkbuildError, about: str = "") -> None:
     for problem in failure.problems if isinstance(failure, RecipeError) else ():
         notice(f"{problem.file}:{problem.line}:{problem.column}: {problem.message}")
         notice(f"    {problem.text}")
         if problem.column <= len(problem.text):
             notice(f"    {'^':>{problem.column}}")
         notice(f"    {problem.suggestion}\n")
-    notice(f"error: {failure}")
+    notice(f"error: {about}: {failure}" if about else f"error: {failure}")
     if failure.remedy:
         notice(failure.remedy)
 

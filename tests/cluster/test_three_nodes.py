@@ -4,8 +4,10 @@ import os
 import signal
 
 import pytest
-from rig import run, wait_for
-from support import build, read_until, write, write_mod, write_model, write_recipe
+from rig import STAND_IN, STAND_IN_WHEELS, run, wait_for
+from support import build, read_until, small_recipe, write, write_mod, write_model, write_recipe
+
+from sparkbuild.inside.layout import PREBUILT
 
 ALL = ("--nodes", "spark1,spark2,spark3")
 SOCKETS = "SAY=spark:7:7 [0] NCCL INFO Using network Socket"
@@ -226,3 +228,24 @@ def test_real_ray_runs_a_worker_on_each_node_and_listens_only_on_the_clusters_li
         hosts = {port.rpartition(":")[0].strip("[]").removeprefix("::ffff:") for port in ports}
         assert {f"10.1.0.{node.number}"} <= hosts <= {f"10.1.0.{node.number}", "127.0.0.1", "::1"}
         assert ":8265" not in table  # The dashboard.
+
+
+def test_modules_are_shared_and_a_failed_compile_starts_nothing(owner, rig, tmp_path):
+    wheels = (*STAND_IN_WHEELS, "flashinfer-python")
+    options = {"extends": "vllm-0.34", "mods": [str(STAND_IN)], "modules": ["page"]}
+    owner.stack = small_recipe(tmp_path / "stack", wheels, **options)
+    owner.write_recipe()
+    pair = ("--nodes", "spark1,spark2", "-d")
+    # This image has no torch, so nothing can be compiled in it.
+    errors = owner.run("launch", *pair, expect=5).stderr
+    assert "did not compile on spark1" in errors and "No module named" in errors
+    assert not any(node.containers() for node in rig.nodes)
+
+    [store] = rig.nodes[0].home.glob(".cache/sparkbuild/files/modules/*/ready")
+    write(store / "page/page.so", "compiled")
+    write(store / "page.json", "{}")
+    assert "modules to spark2" in owner.run("launch", *pair).stderr
+    for node in rig.nodes[:2]:
+        assert (
+            node.docker("exec", "sparkbuild-mine", "cat", f"{PREBUILT}/page/page.so") == "compiled"
+        )

@@ -5,7 +5,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -13,7 +12,7 @@ import typer
 from sparkbuild import terminal
 from sparkbuild.cli import images, registries, servers
 from sparkbuild.cli.shared import BARE_VALUES
-from sparkbuild.errors import INTERRUPTED, HostError, RecipeError, SparkbuildError
+from sparkbuild.errors import INTERRUPTED, HostError, SparkbuildError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -75,6 +74,8 @@ def _with_bare_values(words: list[str]) -> list[str]:
 
 
 def main() -> None:
+    # A recipe that we print is UTF-8, whatever the locale.
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _interrupt)
@@ -83,13 +84,7 @@ def main() -> None:
             app(_with_bare_values(sys.argv[1:]))
     except SparkbuildError as error:
         if "--json" in sys.argv and not terminal.printed_json:
-            problems = error.problems if isinstance(error, RecipeError) else []
-            facts = {
-                "error": str(error),
-                "remedy": error.remedy,
-                "problems": [*map(asdict, problems)],
-            }
-            terminal.result_json({"ok": False, **facts})
+            terminal.result_json(error.as_json())
         terminal.error(error)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:

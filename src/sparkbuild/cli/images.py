@@ -13,6 +13,7 @@ from sparkbuild.cli.shared import (
     DryRun,
     GpuArch,
     Json,
+    ModsDir,
     Network,
     Platform,
     Prebuild,
@@ -44,11 +45,33 @@ def recipes(json: Json = False) -> None:
 
 
 @app.command(epilog="Example: sparkbuild check -r my-model.yaml")
-def check(recipe: Recipe = DEFAULT_RECIPE, json: Json = False) -> None:
-    """Find a recipe's mistakes, offline."""
+def check(
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="[RECIPE]...", show_default=False)
+    ] = None,
+    recipe: Annotated[
+        list[str] | None,
+        typer.Option("--recipe", "-r", help="A shipped recipe's name, or a file; may be repeated."),
+    ] = None,
+    mods_dir: ModsDir = None,
+    json: Json = False,
+) -> None:
+    """Find the mistakes in recipes, offline."""
     from sparkbuild.commands.recipes import check
 
-    check(recipe, json)
+    check([*(recipe or ()), *(files or ())] or [DEFAULT_RECIPE], json)
+
+
+@app.command("import", epilog="Example: sparkbuild import their-recipe.yaml > mine.yaml")
+def import_(
+    file: Annotated[str, typer.Argument(help="Default: standard input.", show_default=False)] = "-",
+    mods_dir: ModsDir = None,
+    json: Json = False,
+) -> None:
+    """Print an eugr or sparkrun recipe, or a pasted command, as one of our recipes."""
+    from sparkbuild.commands.importing import import_recipe
+
+    import_recipe(file, json)
 
 
 @app.command(epilog="Example: sparkbuild lock -r my-stack.yaml")
@@ -132,6 +155,7 @@ def build(
     apply_flashinfer_pr: PullRequests = None,
     gpu_arch: GpuArch = "",
     prebuild: Prebuild = False,
+    mods_dir: ModsDir = None,
     network: Network = None,
     pull_from: PullFrom = None,
     verify: Verify = True,

@@ -11,6 +11,7 @@ from sparkbuild.cli.shared import (
     DryRun,
     GpuArch,
     Json,
+    ModsDir,
     Network,
     Platform,
     Prebuild,
@@ -47,6 +48,7 @@ def publish(
     apply_flashinfer_pr: PullRequests = None,
     gpu_arch: GpuArch = "",
     prebuild: Prebuild = False,
+    mods_dir: ModsDir = None,
     network: Network = None,
     cache: Annotated[
         bool, typer.Option(help="Start a build from the layers that are published there.")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from sparkbuild.cli.shared import Base, DryRun, Json, Network, PullFrom, Trust, Verify
+from sparkbuild.cli.shared import Base, DryRun, Json, ModsDir, Network, PullFrom, Trust, Verify
 from sparkbuild.serving.options import CAN_BE_IGNORED, Options
 
 # Our short names for vLLM's flags.
@@ -150,6 +150,7 @@ def launch(
     env: Env = None,
     mounts: Mounts = None,
     mods: Mods = None,
+    mods_dir: ModsDir = None,
     image: Image = None,
     ray: Ray = False,
     eth_if: EthIf = None,

@@ -1,9 +1,12 @@
 """Options that several commands have."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+
+from sparkbuild import MODS_VARIABLE
 
 if TYPE_CHECKING:
     from sparkbuild.recipe.flags import Flags
@@ -58,3 +61,19 @@ def flags_from(given: dict[str, Any]) -> "Flags":
     if (repository := given["vllm_repo"]) and Path(repository).is_dir():
         given = given | {"vllm_repo": str(Path(repository).resolve())}
     return Flags(**{name: given[name] for name in Flags.__annotations__ if given[name]})
+
+
+def _look_for_mods_in(folders: list[Path] | None) -> None:
+    if folders:
+        os.environ[MODS_VARIABLE] = os.pathsep.join(map(str, folders))
+
+
+ModsDir = Annotated[
+    list[Path] | None,
+    typer.Option(
+        exists=True,
+        file_okay=False,
+        callback=_look_for_mods_in,
+        help=f"Also look for mods here. {MODS_VARIABLE} does the same for every command.",
+    ),
+]

@@ -1,7 +1,7 @@
 """`recipes` and `check`."""
 
 from sparkbuild import terminal
-from sparkbuild.errors import PrerequisiteError
+from sparkbuild.errors import LockError, PrerequisiteError, UsageError
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.recipe.serving import nodes_needed, without_secrets
@@ -47,16 +47,32 @@ def list_recipes(as_json: bool) -> None:
     )
 
 
-def check(name: str, as_json: bool) -> None:
+def _checked(name: str) -> dict[str, object]:
     recipe = load_recipe(name, check_serving=True)
     lock_path, _ = recipe.locked
+    serve = without_secrets(recipe.settings.serve)
+    resolved = recipe.settings.model_copy(update={"serve": serve}).model_dump(exclude={"extends"})
+    return {"ok": True, "problems": [], "lock": str(lock_path), "recipe": resolved}
+
+
+def check(names: list[str], as_json: bool) -> None:
+    results, failures = [], []
+    for name in names:
+        try:
+            results.append(_checked(name))
+            if not as_json:
+                terminal.result(
+                    f"{name if names[1:] else catalog.find(name).stem}: no mistakes found"
+                )
+        except (UsageError, LockError) as error:
+            if not names[1:]:
+                raise
+            terminal.error(error, about=name)
+            results.append(error.as_json())
+            failures.append(error)
     if as_json:
-        serve = without_secrets(recipe.settings.serve)
-        resolved = recipe.settings.model_copy(update={"serve": serve}).model_dump(
-            exclude={"extends"}
-        )
-        terminal.result_json(
-            {"ok": True, "problems": [], "lock": str(lock_path), "recipe": resolved}
-        )
-    else:
-        terminal.result(f"{recipe.name}: no mistakes found")
+        each = [{"file": name, **result} for name, result in zip(names, results, strict=True)]
+        terminal.result_json({"ok": not failures, "recipes": each} if names[1:] else results[0])
+    if failures:
+        kind = LockError if all(isinstance(f, LockError) for f in failures) else UsageError
+        raise kind(f"{len(failures)} of {len(names)} recipes have mistakes")

@@ -18,13 +18,21 @@ from sparkbuild.network import read_network
 from sparkbuild.recipe import catalog, consent, editing
 from sparkbuild.recipe.loader import Recipe, load_recipe
 from sparkbuild.recipe.lockfile import Lock, lock_path
-from sparkbuild.recipe.serving import serving_problems
+from sparkbuild.recipe.serving import Server, serving_problems
 
 
 def _gone(recipe: Recipe, old: Lock, new: Lock) -> list[Problem]:
     """What the old vLLM took and the new one does not."""
     before, after = (
-        [*serving_problems(recipe.settings.serve, recipe.tree, lock.vllm, str(lock.pins.vllm))]
+        [
+            *serving_problems(
+                recipe.settings.serve,
+                recipe.tree,
+                Server(
+                    lock.vllm, str(lock.pins.vllm), recipe.mods, bool(recipe.settings.serve.image)
+                ),
+            )
+        ]
         for lock in (old, new)
     )
     known = {(problem.file, problem.line, problem.column) for problem in before}
@@ -44,6 +52,9 @@ def upgrade(
     if catalog.is_shipped(file):
         remedy = f"Upgrade a recipe of your own that says 'extends: {recipe.name}'."
         raise UsageError(f"{recipe.name} is one of sparkbuild's own recipes", remedy)
+    if recipe.chain[0].converted:
+        remedy = f"Upgrade the recipe that 'sparkbuild import {file}' prints."
+        raise UsageError(f"{file} is in another tool's format", remedy)
     if not (
         isinstance(recipe.settings.build.vllm, str)
         and isinstance(recipe.settings.build.flashinfer, str)

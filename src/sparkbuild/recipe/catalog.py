@@ -1,6 +1,8 @@
 """Finding a recipe from what the user typed."""
 
+import os
 import re
+from functools import cache
 from pathlib import Path
 
 from sparkbuild import paths
@@ -9,6 +11,7 @@ from sparkbuild.errors import UsageError, did_you_mean
 SUFFIXES = (".yaml", ".yml")
 
 
+@cache
 def shipped() -> dict[str, Path]:
     files = [*paths.DATA.glob("recipes/*.yaml"), *paths.DATA.glob("recipes/stacks/*.yaml")]
     return {path.stem: path for path in sorted(files, key=lambda path: (path.parent, path.stem))}
@@ -16,7 +19,7 @@ def shipped() -> dict[str, Path]:
 
 def is_shipped(path: Path) -> bool:
     folders = ("cutlass-patched", "mods", "patches", "recipes")
-    return any(path.resolve().is_relative_to(paths.DATA / folder) for folder in folders)
+    return os.path.realpath(path).startswith(tuple(f"{paths.DATA}/{name}/" for name in folders))
 
 
 def can_be_mounted(name: str) -> bool:
@@ -39,6 +42,8 @@ def find(name: str, extended_by: Path | None = None) -> Path:
             return path
     if name in (known := shipped()):
         return known[name]
-    files = [f"./{path}" for path in [folder / name, *beside] if path.is_file()]
+    if (folder / name).is_file():
+        return folder / name
+    files = [f"./{path}" for path in beside if path.is_file()]
     hint = f"For the file, write {files[0]}." if files else did_you_mean(name, known)
     raise UsageError(f"there is no recipe named {name}", hint)

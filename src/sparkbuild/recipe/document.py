@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import BinaryIO
 
 import yaml
 
@@ -16,6 +17,10 @@ MOST_BYTES = 1 << 20
 MOST_VALUES = 20_000
 MOST_DEPTH = 32
 TEXT_TAG = "tag:yaml.org,2002:str"
+SECRET = re.compile(
+    r"""(?i)([-_?&](?:key|token|secret|password)["']?(?:: *|=)|--(?:api.key|hf.token) +"""
+    r"""|://(?=[^/\s]+@))(?:(?<=://)[^/\s]+(?=@)|[^\s,}]+)"""
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +35,13 @@ class Place:
     line: int = 0
     column: int = 0
 
-    def problem(self, message: str, suggestion: str) -> Problem:
+    def problem(self, message: str, suggestion: str, kind: type[Problem] = Problem) -> Problem:
         text = "".join(self.source.lines[self.line : self.line + 1])[:200]
         visible = "".join(c if c.isprintable() else " " for c in text).rstrip()
         # An error is often pasted into a public place.
-        visible = re.sub(
-            r"(?i)([-_](?:key|token|secret|password)[\"']?: *)[^\s,}]+", r"\1***", visible
-        )
-        visible = re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=[?&]token=)[^\s&\"']+", "***", visible)
+        visible = SECRET.sub(r"\1***", visible)
         file = str(self.source.path)
-        return Problem(file, self.line + 1, self.column + 1, visible, message[:500], suggestion)
+        return kind(file, self.line + 1, self.column + 1, visible, message[:500], suggestion)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Node:
     plain: bool = False  # Unquoted, and so free to mean null, a number or a switch.
     size: int = 1  # Values in it, and their nesting, with aliases expanded.
     depth: int = 0
+    converted: bool = False  # Of a document: it was in a peer's format.
 
     @property
     def is_null(self) -> bool:
@@ -157,9 +160,9 @@ def _syntax_error(source: Source, error: yaml.MarkedYAMLError) -> RecipeError:
     return _stop(place, " ".join(filter(None, [error.problem, error.context])), suggestion)
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, opened: BinaryIO | None = None) -> str:
     try:
-        with path.open("rb") as file:
+        with opened or path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}", "Check the path.") from None
@@ -182,9 +185,9 @@ def with_plain_spaces(text: str) -> str:
     )
 
 
-def read_document(path: Path, problems: list[Problem]) -> Node:
+def parse_document(path: Path, text: str, problems: list[Problem]) -> Node:
     """Mistakes that still leave a tree go to `problems`; the others are raised."""
-    text = with_plain_spaces(_read_text(path))
+    text = with_plain_spaces(text)
     source = Source(path, text.splitlines())
     events = yaml.parse(text, yaml.CSafeLoader)
     composer = _Composer(source, events, problems)

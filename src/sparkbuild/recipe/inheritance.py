@@ -1,28 +1,28 @@
 """Following `extends`: maps merge, lists replace, null removes."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from sparkbuild.errors import Problem, RecipeError, UsageError
 from sparkbuild.recipe import catalog
-from sparkbuild.recipe.document import Node, add_item, read_document
+from sparkbuild.recipe.document import Node, add_item
 from sparkbuild.recipe.origins import KINDS, PROJECTS
 
 MOST_ANCESTORS = 32
 ARGS = ("serve", "args")
 
 
-def read_chain(path: Path, problems: list[Problem]) -> list[Node]:
+def read_chain(document: Node, read: Callable[[Path], Node]) -> list[Node]:
     """The recipe's document, then each one that it extends."""
-    chain = [read_document(path, problems)]
-    files = [path]
+    chain, files = [document], [document.place.source.path]
     while (parent := chain[-1].items.get("extends")) and not parent.is_null:
         try:
             if not isinstance(parent.value, str):
                 raise UsageError("extends takes one recipe", "Write 'extends: NAME'.")
             files.append(catalog.find(parent.value, extended_by=files[-1]))
-            if any(files[-1].samefile(earlier) for earlier in files[:-1]):
+            if files[-1].resolve() in (earlier.resolve() for earlier in files[:-1]):
                 cycle = " -> ".join(file.name for file in files)
                 raise UsageError(f"extends goes round in a cycle: {cycle}", "Extend a stack.")
             if len(chain) > MOST_ANCESTORS:
@@ -32,7 +32,7 @@ def read_chain(path: Path, problems: list[Problem]) -> list[Node]:
         except OSError as error:
             problem = parent.place.problem(f"cannot read it: {error.strerror}", "Check the path.")
             raise RecipeError([problem]) from None
-        chain.append(read_document(files[-1], problems))
+        chain.append(read(files[-1]))
     return chain
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -79,6 +80,10 @@ class Interface(Strict):
     flags: dict[str, Flag]
     variables: list[str]
 
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        return {alias: name for name, flag in self.flags.items() for alias in flag.aliases}
+
 
 class Lock(Strict):
     format: int
@@ -140,9 +145,14 @@ def lock_path(recipe_file: Path) -> Path:
 
 
 def read_lock(path: Path) -> Lock:
+    return _parse_lock(path, path.read_bytes())
+
+
+@lru_cache(maxsize=8)
+def _parse_lock(path: Path, content: bytes) -> Lock:
     remedy = "Restore it from version control, or delete it and run 'sparkbuild lock'."
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(content)
         if isinstance(data, dict) and data.get("format", 1) not in FORMATS:
             message = f"{path} has format {data['format']}, and this sparkbuild reads 1 and 2"
             raise LockError(message, "Upgrade sparkbuild.")
@@ -152,7 +162,7 @@ def read_lock(path: Path) -> Lock:
         where = ".".join(map(str, first["loc"])) or "the top"
         raise LockError(f"{path} is damaged at {where}: {first['msg']}", remedy) from None
     except (ValueError, RecursionError) as error:
-        merging = re.search(rb"(?m)^<{7} ", path.read_bytes())
+        merging = re.search(rb"(?m)^<{7} ", content)
         cause = "it has an unresolved merge conflict" if merging else error
         raise LockError(f"{path} is damaged: {cause}", remedy) from None
 

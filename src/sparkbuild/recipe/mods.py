@@ -1,5 +1,6 @@
 """Reading a mod: a folder or a zip with run.sh at its top."""
 
+import difflib
 import os
 import re
 import zipfile
@@ -9,8 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from sparkbuild import paths
-from sparkbuild.errors import UsageError, did_you_mean
+from sparkbuild import MODS_VARIABLE, paths
+from sparkbuild.errors import UsageError
 from sparkbuild.inside.patchfile import unix_text
 
 MOST_BYTES = 512 << 20
@@ -24,6 +25,13 @@ Entry = tuple[str, int, Callable[[], bytes]]  # A file's name, its size, and how
 class Mod:
     name: str
     files: dict[str, bytes]
+
+    def mentions(self, word: str) -> bool:
+        """If so, it may add that flag, variable or file."""
+        spellings = {word.encode(), word.replace("-", "_").encode()}
+        return any(PurePosixPath(name).name == word for name in self.files) or any(
+            spelling in content for content in self.files.values() for spelling in spellings
+        )
 
 
 def _folder_entries(folder: Path, root: Path, ancestors: tuple[Path, ...]) -> Iterator[Entry]:
@@ -77,15 +85,34 @@ def _read_zip(path: Path) -> dict[str, bytes]:
     return files
 
 
+def _repository_root(folder: Path) -> Path | None:
+    """A downloaded archive of a repository has no .git, but still its recipes folder."""
+    above = [folder.resolve(), *folder.resolve().parents]
+    unpacked = next((each.parent for each in above if each.name == "recipes"), None)
+    return next((each for each in above if each == unpacked or (each / ".git").exists()), None)
+
+
+def find_own_mod(name: str, folder: Path) -> Path | None:
+    """Beside the recipe, in a folder that the user names, or at the repository's root."""
+    bare = PurePosixPath(name).name
+    named = [Path(each) for each in os.environ.get(MODS_VARIABLE, "").split(os.pathsep) if each]
+    places = [folder / name, *(top / each for top in named for each in (name, bare))]
+    if (root := _repository_root(folder)) and root != paths.DATA:
+        places += [root / name, root / "mods" / name]
+    candidates = (each for place in places for each in (place, Path(f"{place}.zip")))
+    return next(filter(os.path.exists, candidates), None) if name else None
+
+
 def load_mod(name: str, folder: Path, earlier: list[Mod]) -> Mod:
     shipped = {script.parent.name: script.parent for script in paths.DATA.glob("mods/*/run.sh")}
-    path = folder / name
-    if not (name and path.exists()):
-        if name.removeprefix("mods/") not in shipped:
-            beside = [os.path.relpath(s.parent, folder) for s in path.parent.glob("*/run.sh")]
-            hint = did_you_mean(name, [*beside, *shipped], "Paths start at the recipe's folder.")
-            raise UsageError(f"there is no mod {path}", hint)
-        path = shipped[name.removeprefix("mods/")]
+    if (path := find_own_mod(name, folder) or shipped.get(name.removeprefix("mods/"))) is None:
+        beside = [
+            os.path.relpath(s.parent, folder) for s in (folder / name).parent.glob("*/run.sh")
+        ]
+        otherwise = "Put it beside the recipe, or name its folder with --mods-dir."
+        close = difflib.get_close_matches(name[:100], [*beside, *shipped], 1, 0.8)
+        hint = f"Did you mean {close[0]}?" if close else otherwise
+        raise UsageError(f"there is no mod {folder / name}", hint)
     root = path.resolve()
     files = _read(_folder_entries(root, root, (root,)), path) if root.is_dir() else _read_zip(path)
     if "run.sh" not in files:

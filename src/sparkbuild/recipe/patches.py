@@ -1,6 +1,7 @@
 """Finding a recipe's patches and checking their headers."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -14,6 +15,7 @@ from sparkbuild.recipe.lockfile import Lock
 HEADER_HELP = "docs/patches.md shows the header that a patch needs."
 
 
+@cache
 def shipped() -> dict[str, Path]:
     return {f"{p.parent.name}/{p.stem}": p for p in paths.DATA.glob("patches/*/*.patch")}
 
@@ -51,14 +53,7 @@ def pull_request_patches(lock: Lock) -> list[Patch]:
     return patches
 
 
-def load_patch(name: str, folder: Path, earlier: list[Patch]) -> Patch:
-    path = folder / name
-    if not path.is_file():
-        if name not in shipped():
-            raise UsageError(f"there is no patch {name}", did_you_mean(name, shipped()))
-        path = shipped()[name]
-    # A link to one of ours is that patch, whose files are not beside the link.
-    path = next((ours for ours in shipped().values() if ours.samefile(path)), path)
+def _checked(path: Path) -> Patch:
     try:
         patch = read_patch(path)
         SpecifierSet(patch.versions)
@@ -72,6 +67,20 @@ def load_patch(name: str, folder: Path, earlier: list[Patch]) -> Patch:
         if not catalog.can_be_mounted(context_path):
             remedy = "Rename it, with only letters, digits and . _ + - in the name."
             raise UsageError(f"{file} has a name that a Dockerfile cannot mount", remedy)
+    return patch
+
+
+_ours = cache(_checked)
+
+
+def load_patch(name: str, folder: Path, earlier: list[Patch]) -> Patch:
+    if (path := folder / name).is_file():
+        # A link to one of ours is that patch, whose files are not beside the link.
+        patch = _checked(next((ours for ours in shipped().values() if ours.samefile(path)), path))
+    elif name in shipped():
+        patch = _ours(shipped()[name])
+    else:
+        raise UsageError(f"there is no patch {name}", did_you_mean(name, shipped()))
     if patch.name in (other.name for other in earlier):
         raise UsageError(f"{patch.name} is listed twice", "Remove or rename one.")
     return patch

@@ -1,15 +1,19 @@
 """Checking a recipe's flags and variables against what the pinned vLLM accepts."""
 
+import difflib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from pydantic import JsonValue
 
-from sparkbuild.errors import Problem, did_you_mean
+from sparkbuild.errors import Missing, Problem, did_you_mean
 from sparkbuild.recipe.document import Node
+from sparkbuild.recipe.known_mods import TEMPLATE_FILE
 from sparkbuild.recipe.lockfile import Flag, Interface
 from sparkbuild.recipe.model import Serve
+from sparkbuild.recipe.mods import Mod
 
 PARALLEL_SIZES = tuple(
     f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "data", "prefill-context")
@@ -163,12 +167,12 @@ def field_mistake(name: str, flag: Flag) -> Mistake | None:
     )
 
 
-def _curly_quoted(value: JsonValue) -> bool:
-    if isinstance(value, dict):
-        return any(map(_curly_quoted, [*value, *value.values()]))
-    if isinstance(value, list):
-        return any(map(_curly_quoted, value))
-    return isinstance(value, str) and bool(re.fullmatch("[\u2018\u201c].*[\u2019\u201d]", value))
+def _curly_quoted(node: Node) -> bool:
+    """Inside straight quotes, they are prose."""
+    texts = [*node.items, *([node.value] if node.plain and isinstance(node.value, str) else [])]
+    return any(re.fullmatch("[\u2018\u201c].*[\u2019\u201d]", text) for text in texts) or any(
+        map(_curly_quoted, [*node.items.values(), *node.elements])
+    )
 
 
 def abbreviates(name: str, interface: Interface) -> bool:
@@ -176,38 +180,75 @@ def abbreviates(name: str, interface: Interface) -> bool:
     return any(flag.startswith(name) for flag in interface.flags)
 
 
-def serving_problems(
-    serve: Serve, tree: Node, interface: Interface, version: str
-) -> Iterator[Problem]:
-    aliases = {a.lstrip("-"): name for name, flag in interface.flags.items() for a in flag.aliases}
+@dataclass(frozen=True)
+class Server:
+    """What is known of the vLLM that a recipe is for."""
+
+    interface: Interface
+    version: str
+    mods: Sequence[Mod] = ()
+    may_have_more: bool = False  # Another's image, or changes that no lock has seen yet.
+
+    def gains(self, word: str) -> bool:
+        return any(mod.mentions(word) for mod in self.mods)
+
+    def lacks_flag(self, name: str) -> bool:
+        if abbreviates(name, self.interface):
+            return True
+        if self.gains(name):
+            return False
+        alike = (flag for flag in self.interface.flags if abs(len(flag) - len(name)) < 3)
+        return not self.may_have_more or bool(difflib.get_close_matches(name[:100], alike, 1, 0.9))
+
+    def lacks_variable(self, name: str) -> bool:
+        return not (name in self.interface.variables or self.may_have_more or self.gains(name))
+
+    def lacks_template(self, node: Node) -> bool:
+        name = str(node.value)
+        if not re.fullmatch(r"(?!template_)\w[\w./-]*\.(jinja2?|j2)", name):  # vLLM has those.
+            return False
+        here = (node.place.source.path.parent / name).is_file() or self.gains(name.split("/")[-1])
+        return not here and (name == TEMPLATE_FILE or not self.may_have_more)
+
+
+def _flag_problem(key: str, value: JsonValue, node: Node, server: Server) -> Problem | None:
+    interface, (name, dotted, _) = server.interface, key.partition(".")
+    flag = interface.flags.get(name)
+    if _curly_quoted(node):
+        return node.place.problem(f"{key} has curly quotes", "Retype them as straight ones.")
+    if meant := interface.aliases.get(f"--{name}") or interface.aliases.get(f"-{name}"):
+        suggestion = f"Write {meant}{': false' if interface.flags[meant].kind == 'switch' else ''}."
+        return node.key_place.problem(f"{name} is another spelling of {meant}", suggestion)
+    if refusal := flag_refusal(name, value):
+        return node.key_place.problem(*refusal)
+    if flag is None:
+        if not server.lacks_flag(name):
+            return None
+        suggestion = did_you_mean(name, interface.flags, "Remove it.")
+        message = f"vLLM {server.version} has no flag --{name}"
+        return node.key_place.problem(message, suggestion, Missing)
+    if dotted:
+        return node.key_place.problem(*wrong) if (wrong := field_mistake(name, flag)) else None
+    if name == "chat-template" and server.lacks_template(node):
+        suggestion = "Add the mod that has it, put the file beside the recipe, or remove the flag."
+        return node.place.problem(f"nothing supplies the template {value}", suggestion, Missing)
+    if flag.choices and isinstance(value, str) and (server.may_have_more or server.gains(value)):
+        return None
+    wrong = value_mistake(name, flag, value)
+    return wrong and node.place.problem(*wrong, Missing if flag.choices else Problem)
+
+
+def serving_problems(serve: Serve, tree: Node, server: Server) -> Iterator[Problem]:
     for key, value in serve.args.items():
-        node = tree.nearest("serve", "args", key)
-        name, dotted, _ = key.partition(".")
-        if _curly_quoted(value):
-            yield node.place.problem(f"{key} has curly quotes", "Retype them as straight ones.")
-        elif name in aliases:
-            negated = interface.flags[aliases[name]].kind == "switch"
-            suggestion = f"Write {aliases[name]}{': false' if negated else ''}."
-            yield node.key_place.problem(
-                f"{name} is another spelling of {aliases[name]}", suggestion
-            )
-        elif refusal := flag_refusal(name, value):
-            yield node.key_place.problem(*refusal)
-        elif name not in interface.flags:
-            # Someone else's image has flags that our lock cannot know.
-            if not serve.image or abbreviates(name, interface):
-                suggestion = did_you_mean(name, interface.flags, "Remove it.")
-                yield node.key_place.problem(f"vLLM {version} has no flag --{name}", suggestion)
-        elif dotted and (mistake := field_mistake(name, interface.flags[name])):
-            yield node.key_place.problem(*mistake)
-        elif not dotted and (mistake := value_mistake(name, interface.flags[name], value)):
-            yield node.place.problem(*mistake)
+        if problem := _flag_problem(key, value, tree.nearest("serve", "args", key), server):
+            yield problem
     for name, text in serve.env.items():
         node = tree.nearest("serve", "env", name)
-        if _curly_quoted(text):
+        if _curly_quoted(node):
             yield node.place.problem(f"{name} has curly quotes", "Retype them as straight ones.")
         if refusal := variable_refusal(name, text):
             yield node.key_place.problem(*refusal)
-        elif name.startswith("VLLM_") and name not in interface.variables and not serve.image:
-            suggestion = did_you_mean(name, interface.variables, "Remove it.")
-            yield node.key_place.problem(f"vLLM {version} does not read {name}", suggestion)
+        elif name.startswith("VLLM_") and server.lacks_variable(name):
+            suggestion = did_you_mean(name, server.interface.variables, "Remove it.")
+            message = f"vLLM {server.version} does not read {name}"
+            yield node.key_place.problem(message, suggestion, Missing)

@@ -29,11 +29,12 @@ SHAPES = {
 SHAPES |= {"model_type": SHAPES["dict_type"], "int_type": SHAPES["int_parsing"]}
 
 
-def _argument(node: Node, in_json: bool) -> Any:
+def typed(node: Node, in_json: bool, nested: bool = True) -> Any:
+    """With `nested`, a map is JSON for vLLM."""
     if isinstance(node.value, dict):
-        return {key: _argument(child, True) for key, child in node.value.items()}
+        return {key: typed(child, nested, nested) for key, child in node.value.items()}
     if isinstance(node.value, list):
-        return [_argument(child, in_json) for child in node.value]
+        return [typed(child, in_json, nested) for child in node.value]
     if node.is_null:
         return None
     if node.plain and node.value.lower() in ("true", "false"):
@@ -47,7 +48,7 @@ def _argument(node: Node, in_json: bool) -> Any:
 
 def _data(node: Node, path: tuple[str, ...], problems: list[Problem]) -> Any:
     if path[:-1] == ARGS:
-        return _argument(node, in_json=False)
+        return typed(node, in_json=False)
     if isinstance(node.value, list):
         return [_data(child, (*path, ""), problems) for child in node.value]
     if isinstance(node.value, str):

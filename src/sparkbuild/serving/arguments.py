@@ -8,7 +8,7 @@ from typing import Any
 
 from sparkbuild import terminal
 from sparkbuild.errors import UsageError, did_you_mean
-from sparkbuild.recipe.lockfile import Flag, Interface
+from sparkbuild.recipe.lockfile import Interface
 from sparkbuild.recipe.serving import (
     abbreviates,
     field_mistake,
@@ -16,16 +16,10 @@ from sparkbuild.recipe.serving import (
     token_count,
     value_mistake,
 )
+from sparkbuild.recipe.vllm_flags import UNKNOWN, canonical, negations, split
 
 Settings = dict[str, Any]
 OUR_FLAGS = ("d", "dry-run", "gpu-mem", "json", "name", "nodes", "ray", "recipe", "solo")
-UNKNOWN = Flag(kind="list")
-
-
-def _negations(name: str, flag: Flag) -> list[str]:
-    """vLLM lists --disable-x as the opposite of --enable-x, and still takes --no-enable-x."""
-    listed = [a for a in flag.aliases if a.startswith(("--no-", "--disable-", "--enable-"))]
-    return [f"--no-{name}", *listed] if flag.kind == "switch" and listed else []
 
 
 def _as_typed(word: str) -> str:
@@ -46,20 +40,15 @@ def _grouped(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
         remedy = "Name a recipe with -r. After --, give only vLLM's flags."
         raise UsageError(f"{words[0]} is not an option", remedy)
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
-        flag, equals, value = re.sub(r"^-O=?(?=\d)", "-O=", words[start]).partition("=")
+        flag, equals, value = split(words[start])
         yield flag, [*([value] if equals else []), *words[start + 1 : end]]
 
 
 def parse(words: Sequence[str], interface: Interface, may_have_more: bool) -> Settings:
     """With `may_have_more`, a mod or another image might know flags that the lock does not."""
-    aliases = {a: name for name, flag in interface.flags.items() for a in flag.aliases}
-    negations = {n: name for name, flag in interface.flags.items() for n in _negations(name, flag)}
-    aliases |= negations | {"-O": "optimization-level"}
     settings: Settings = {}
     for word, values in _grouped(words):
-        typed, dot, field = word.partition(".")
-        typed = typed.replace("_", "-")
-        name = aliases.get(typed, typed.lstrip("-"))
+        typed, (name, field, negated) = word.partition(".")[0], canonical(word, interface)
         if name in OUR_FLAGS:
             raise UsageError(f"{typed} is sparkbuild's, not vLLM's", "Put it before the --.")
         if name not in interface.flags:
@@ -70,15 +59,15 @@ def parse(words: Sequence[str], interface: Interface, may_have_more: bool) -> Se
         flag = interface.flags.get(name, UNKNOWN)
         if len(values) > 1 and flag.kind != "list":
             raise UsageError(f"{typed} takes one value", "Put quotes round text with spaces in it.")
-        value: Any = values if len(values) > 1 else values[0] if values else typed not in negations
-        checked = name in interface.flags and not dot
+        value: Any = values if len(values) > 1 else values[0] if values else not negated
+        checked = name in interface.flags and not field
         if mistake := flag_refusal(name, value) or (checked and value_mistake(name, flag, value)):
             raise UsageError(*mistake)
-        if dot and (mistake := field_mistake(name, flag)):
+        if field and (mistake := field_mistake(name, flag)):
             raise UsageError(*mistake)
         if name == "middleware" and name in settings:  # vLLM would add it, not replace it.
             raise UsageError("only one --middleware can be passed on", "Combine them in one class.")
-        settings[name + dot + field] = value
+        settings[name + field] = value
     return settings
 
 
@@ -120,7 +109,7 @@ def words(settings: Settings, interface: Interface) -> Iterator[str]:
     for name, value in settings.items():
         flag = interface.flags.get(name, UNKNOWN)
         if value is False:
-            yield from _negations(name, flag)[:1]
+            yield from negations(name, flag)[:1]
         elif value is True:
             yield f"--{name}"
         elif isinstance(value, list) and flag.kind == "list":

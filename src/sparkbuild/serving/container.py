@@ -17,7 +17,7 @@ from sparkbuild.node.containers import DETAILS_LABEL, LABEL, Details
 from sparkbuild.node.folders import MODULES, Account
 from sparkbuild.node.models import Copy
 from sparkbuild.serving import arguments
-from sparkbuild.serving.deployment import Deployment
+from sparkbuild.serving.deployment import IN_GIB, Deployment
 from sparkbuild.serving.memory import GIB, WATCHDOG_FLOOR
 
 HOME = "/home/sparkbuild"
@@ -184,6 +184,8 @@ def server_command(deployment: Deployment, sites: Sequence[Site], rank: int) -> 
     elif deployment.size > 1:
         settings |= {"nnodes": deployment.size, "node-rank": rank, "master-addr": head}
         settings |= {"master-port": deployment.master_port, "headless": bool(rank)}
+    if IN_GIB in settings:
+        del settings["gpu-memory-utilization"]
     if rank:
         settings.pop("api-server-count", None)  # vLLM refuses it beside --headless.
     guard = ["--middleware", GUARD] if deployment.has_key and rank == 0 else []

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from sparkbuild import DEFAULT_RECIPE, terminal
 from sparkbuild.cluster import remembered, ssh
-from sparkbuild.errors import Problem, UsageError, did_you_mean
+from sparkbuild.errors import LockError, Problem, UsageError, did_you_mean
 from sparkbuild.image import last_built
 from sparkbuild.image.plan import DEFAULT_PLATFORM, Plan, checked_reference, derive, make_plan
+from sparkbuild.recipe import known_mods
 from sparkbuild.recipe.loader import Recipe, load_recipe
-from sparkbuild.recipe.lockfile import Interface
+from sparkbuild.recipe.lockfile import Interface, nearby_locks, read_lock
 from sparkbuild.recipe.model import MOUNT, Serve
 from sparkbuild.recipe.mods import Mod, load_mod
 from sparkbuild.recipe.serving import (
@@ -32,6 +33,7 @@ from sparkbuild.serving.shape import Model
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_UTILIZATION = 0.8  # vLLM's own default can be all of the memory, the host's included.
+IN_GIB = "gpu-memory-utilization-gb"  # A widely used mod adds it, in place of the fraction.
 SECRET_FLAGS = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
 
 
@@ -56,9 +58,12 @@ class Deployment:
     port: int
     master_port: int
     ray: bool
+    locked: bool
 
     @property
     def image(self) -> str:
+        if not (self.locked or self.foreign_image):
+            return "<image>"
         return self.builds[-1].image if self.builds else str(self.foreign_image)
 
     @property
@@ -120,21 +125,30 @@ def _chosen_recipe(options: Options, blockers: list[str] | None) -> tuple[Recipe
     elif name is None:
         name = DEFAULT_RECIPE
         terminal.notice(f"Using {name}, the default recipe.")
-    bad_mods: list[Problem] = []
+    missing: list[Problem] = []
     platform = platform or DEFAULT_PLATFORM
-    recipe = load_recipe(
-        name,
-        check_serving=True,
-        bad_mods=None if blockers is None else bad_mods,
-        flags=partial(last_built.flags_of, platform=platform),
-    )
+    flags = partial(last_built.flags_of, platform=platform)
+    recipe = load_recipe(name, True, None if blockers is None else missing, flags)
     recipe = recipe.prebuilt() if options.prebuilt else recipe
     if blockers is not None:
-        blockers += [problem.message for problem in bad_mods]
+        blockers += [problem.message for problem in missing]
     if not recipe.settings.model:
         remedy = "Name a recipe that has one; 'sparkbuild recipes' lists ours."
         raise UsageError(f"{recipe.name} names no model", remedy)
     return recipe, platform, base
+
+
+def _as_if_locked(recipe: Recipe, blockers: list[str] | None) -> Recipe:
+    """So that a dry run can show an imported recipe whose pins are not resolved yet."""
+    try:
+        recipe.locked  # noqa: B018
+    except LockError as error:
+        if blockers is None or not recipe.settings.imported:
+            raise
+        blockers.append(f"{error}. {error.remedy}")
+        nearest = read_lock(nearby_locks(recipe.files)[0]).pins
+        return recipe.with_build(recipe.settings.build.model_copy(update=dict(nearest)))
+    return recipe
 
 
 def _place(options: Options, settings: Settings, typed: Settings) -> tuple[list[str], int]:
@@ -168,6 +182,11 @@ def _place(options: Options, settings: Settings, typed: Settings) -> tuple[list[
     if len(hosts) > size or not named:
         terminal.notice(f"Using the node{'s' * (size > 1)} {', '.join(hosts[:size])}.")
     return hosts[:size], size
+
+
+def _default_utilization(settings: Settings) -> float:
+    gib = re.fullmatch(r"\d+(\.\d+)?", str(settings.get(IN_GIB)))
+    return min(1, float(gib[0]) * memory.GIB / memory.SPARK.total) if gib else DEFAULT_UTILIZATION
 
 
 def _address(settings: Settings, typed: Settings) -> str:
@@ -231,6 +250,10 @@ def _added_mods(recipe: Recipe, options: Options, blockers: list[str] | None) ->
     if options.image:
         terminal.notice(f"Using {options.image} as it is, in place of the recipe's build section.")
     for name in options.mods:
+        known = known_mods.stands_in(name, Path())
+        if why := known_mods.why_needless(known, recipe.locked[1].version_of("vllm")):
+            terminal.notice(f"{why}.")
+            continue
         try:
             mods.append(load_mod(name, Path(), mods))
         except UsageError as error:
@@ -252,7 +275,8 @@ def _builds(plan: Plan, foreign: str | None, mods: list[Mod], ray: bool) -> list
 
 def decide(options: Options, blockers: list[str] | None = None) -> Deployment:
     """With `blockers`, a mod that cannot be read is noted there and left out."""
-    recipe, platform, base = _chosen_recipe(options, blockers)
+    given, platform, base = _chosen_recipe(options, blockers)
+    recipe = _as_if_locked(given, blockers)
     for check in set(options.ignore) - set(CAN_BE_IGNORED):
         raise UsageError(f"--ignore cannot be {check}", did_you_mean(check, CAN_BE_IGNORED))
     serve = recipe.settings.serve
@@ -264,7 +288,12 @@ def decide(options: Options, blockers: list[str] | None = None) -> Deployment:
     typed = arguments.parse(options.shorthands, interface, may_have_more=False)
     typed |= arguments.parse(options.vllm, interface, may_have_more=changed)
     settings = arguments.merge(serve.args, typed)
-    settings.setdefault("gpu-memory-utilization", DEFAULT_UTILIZATION)
+    if str(settings.get("chat-template")).endswith(known_mods.TEMPLATE_FILE) and any(
+        known_mods.stands_in(name, Path()) == known_mods.TEMPLATE for name in options.mods
+    ):
+        terminal.notice(f"{known_mods.TEMPLATE_DROPPED}.")
+        del settings["chat-template"]
+    settings.setdefault("gpu-memory-utilization", _default_utilization(settings))
     hosts, size = _place(options, settings, typed)
     ray = (settings.pop("distributed-executor-backend", "mp") == "ray" or options.ray) and size > 1
     if size == 1 and (options.ray or options.eth_if or options.ib_if):
@@ -317,4 +346,5 @@ def decide(options: Options, blockers: list[str] | None = None) -> Deployment:
         port=port,
         master_port=master_port,
         ray=ray,
+        locked=recipe is given,
     )

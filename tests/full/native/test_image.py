@@ -188,3 +188,15 @@ def test_locking_asks_the_real_vllm_for_its_interface(built, tmp_path):
     )
     assert cli_json("lock", "-r", write_recipe(tmp_path, packages={"six": "1.17.0"}))["written"]
     assert read_lock(tmp_path / "mine.lock").vllm == LOCK.vllm
+
+
+def test_transformers_takes_rope_settings_as_a_list(built):
+    """So fix-qwen3.5-autoround is not needed."""
+    script = (
+        "from transformers import Qwen3_5MoeTextConfig as Config;"
+        "config = Config();"
+        "config.ignore_keys_at_rope_validation = ['mrope_section'];"
+        "config.convert_rope_params_to_dict(partial_rotary_factor=0.25); config.validate_rope();"
+        "print(sorted(config.ignore_keys_at_rope_validation))"
+    )
+    assert "partial_rotary_factor" in in_image(built["image"], f'python -c "{script}"')

@@ -1,0 +1,194 @@
+"""Splitting shell text into words, as it was before a forum or an editor changed it.
+
+Nothing is run, and no variable of this machine is read.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sparkbuild.recipe.document import Place
+from sparkbuild.recipe.peers.draft import Draft, refusal
+
+BLANK = r"[^\S\n]"
+DASH = "[\u2010-\u2015\u2212]"
+SINGLE, DOUBLE = "\u2018\u2019", "\u201c\u201d\u201e"
+INVISIBLE = re.compile("[\u200b-\u200f\u2060\ufeff\xad]")
+SCRIPT = "Keep the 'vllm serve' command and its variables; what else it needs can be a mod."
+
+_next = rf"{BLANK}*(?:-|{DASH})"
+BETWEEN = re.compile(
+    rf"""(?P<blank>(?:{BLANK}|{INVISIBLE.pattern})+)
+    |(?P<continued>\\\\?(?:{BLANK}*(?:\n|\Z)(?:{BLANK}*\n)*|{BLANK}(?={_next})))
+    |(?P<comment>\\?{BLANK}*\#.*|(?:```|~~~)\w*{BLANK}*$)
+    |(?P<end>\n|;|&&)""",
+    re.VERBOSE | re.MULTILINE,
+)
+# A curly quote closes only at a word's end, because it is also an apostrophe.
+_closed = r"(?=[\s\\]|\Z)"
+PIECE = re.compile(
+    rf"""'(?P<json>\{{[^']*?\}})[{SINGLE}]{_closed}
+    |'(?P<single>[^']*)'
+    |"(?P<double>(?:\\.|[^"\\])*)"
+    |(?<![^\s=])[{SINGLE}](?P<curly_single>.*?)['{SINGLE}]{_closed}
+    |(?<![^\s=])[{DOUBLE}](?P<curly_double>.*?)(?<!\\)["{DOUBLE}]{_closed}
+    |\\\n(?!\s|{_next})
+    |\\(?!\\?{BLANK}*(?:\n|\Z))(?P<escaped>.)
+    |(?P<bare>(?:\$\{{[^}}\n]*\}}|(?<![^\s=])(?![{SINGLE}{DOUBLE}])[^\s'"\\;&|<>()`]
+      |(?<=[^\s=])[^\s'"\\;&|<>()`])+)""",
+    re.VERBOSE | re.DOTALL,
+)
+EXPANSION = re.compile(
+    rf"""\\(?P<kept>[$`"\\\n{DOUBLE}])|\$(?P<name>\w+)|\$\{{(?P<braced>\w+)(?::?-(?P<default>[^}}$`]*))?\}}
+    |(?P<run>\$[({{]|`)""",
+    re.VERBOSE,
+)
+UNKNOWN = "\0"  # In a word whose value could not be worked out.
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    place: Place
+    bare: bool = True  # It does not start with a quote.
+    unset: str = ""  # A variable in it that only the user's own shell would know.
+
+    @property
+    def is_flag(self) -> bool:
+        return bool(re.match(r"--?[A-Za-z][\w.+-]*(=|$)", self.text))
+
+
+def _straightened(text: str) -> str:
+    """JSON with its own quotes and spaces restored. Those inside its strings stay."""
+    pieces, inside = [], False
+    for match in re.finditer(rf'\\.|["{DOUBLE}](?=(\s*[:,}}\]])?)|.', text, re.DOTALL):
+        piece = match[0]
+        if piece == '"' or (piece in DOUBLE and (not inside or match[1])):
+            piece, inside = '"', not inside
+        pieces.append(" " if piece.isspace() and not inside else piece)
+    return "".join(pieces)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+class Splitter:
+    def __init__(self, text: str, place_of: Callable[[int], Place], draft: Draft) -> None:
+        self.text, self.place_of, self.draft = text, place_of, draft
+        self.variables = {k: str(v.value) for k, v in draft.section("serve", "env").items()}
+        self._unset, self._repairs = "", dict[str, Place]()
+
+    def _repaired(self, offset: int, what: str) -> None:
+        self._repairs.setdefault(what, self.place_of(offset))
+
+    def _expanded(self, text: str, offset: int, curly: bool = False) -> str:
+        def value(match: re.Match[str]) -> str:
+            if kept := match["kept"]:
+                return ('"' if curly else match[0]) if kept in DOUBLE else kept.strip("\n")
+            if match["run"]:
+                message = f"{match['run']} would run or compute something, so this is a script"
+                raise refusal(self.place_of(offset), message, "Write its result instead.")
+            name = match["name"] or match["braced"]
+            if name in self.variables:
+                return self.variables[name]
+            if match["default"] is not None:
+                self.draft.notice(self.place_of(offset), f"${name} is taken to be its default")
+                return match["default"]
+            self._unset = self._unset or name
+            return match[0]
+
+        return EXPANSION.sub(value, text)
+
+    def _piece(self, piece: re.Match[str], first: bool) -> str:
+        kind, offset = piece.lastgroup or "", piece.start()
+        text = piece[kind] if kind else ""
+        if kind in ("json", "curly_single", "curly_double"):
+            self._repaired(offset, "curly quotes")
+        if kind == "bare":
+            if text.endswith("$") and self.text.startswith("'", piece.end()):
+                raise refusal(self.place_of(offset), "$'...' is not read", "Use plain quotes.")
+            text = INVISIBLE.sub("", text)
+            flag, equals, value = text.partition("=")
+            if first and re.match(rf"(-|{DASH})+\w", flag) and re.search(DASH, flag):
+                self._repaired(offset, "long dashes")
+                lead = re.sub(rf"^(-|{DASH})+(?=[A-Za-z])", "--", flag)
+                text = re.sub(DASH, "-", lead) + equals + value
+        if kind in ("bare", "double", "curly_double"):
+            return self._expanded(text, offset, kind == "curly_double")
+        return text
+
+    def _mended_json(self, text: str, offset: int) -> str:
+        shape = rf"(--?[\w.-]+=)?[{SINGLE}]?([{{\[]\s*[\"{DOUBLE}].*?)[{SINGLE}]?"
+        match = re.fullmatch(shape, text, re.DOTALL)
+        if not match or text.isascii() or UNKNOWN in text:
+            return text
+        if not _is_json(mended := match[2]) and not _is_json(mended := _straightened(mended)):
+            if re.search(f"[{DOUBLE}]", text):
+                message = "this is not valid JSON, however its curly quotes are read"
+                self.draft.mistake(self.place_of(offset), message, "Retype it with straight ones.")
+                return (match[1] or "") + UNKNOWN
+            return text
+        if (mended := (match[1] or "") + mended) != text:
+            self._repaired(offset, "curly quotes")
+        return mended
+
+    def _word(self, start: int) -> tuple[Word, int]:
+        pieces, end, self._unset = list[str](), start, ""
+        while piece := PIECE.match(self.text, end):
+            pieces.append(self._piece(piece, first=end == start))
+            end = piece.end()
+        stop = self.text[end : end + 1]
+        if stop and stop in f"'\"{SINGLE}{DOUBLE}":
+            message = f"the quote {stop} is never closed"
+            raise refusal(self.place_of(end), message, "Close it, or remove it.")
+        if not pieces or (stop and stop in "(`"):
+            message = f"{stop} is the shell's, so this is a script and not one command"
+            raise refusal(self.place_of(end), message, SCRIPT)
+        quoted = self.text[start] in f"'\"{SINGLE}{DOUBLE}"
+        text = self._mended_json("".join(pieces), start)
+        return Word(text, self.place_of(start + quoted), not quoted, self._unset), end
+
+    def commands(self) -> list[list[Word]]:
+        commands: list[list[Word]] = [[]]
+        offset = ended = 0
+        while offset < len(self.text):
+            if between := BETWEEN.match(self.text, offset):
+                if between["end"] and commands[-1]:
+                    self._assign(commands[-1])
+                    commands.append([])
+                    ended = offset
+                if between["continued"] not in (None, "\\\n", "\\"):
+                    self._repaired(offset, "continued lines")
+                offset = between.end()
+                continue
+            word, offset = self._word(offset)
+            if word.is_flag and not commands[-1] and len(commands) > 1:
+                commands.pop()
+                self._lost_continuation(ended, word)
+            if commands[-1] or word.text != "$":  # A copied prompt.
+                commands[-1].append(word)
+        for what, place in self._repairs.items():
+            self.draft.notice(place, f"restored the {what} that pasting changed")
+        return [words for words in commands if words]
+
+    def _assign(self, words: list[Word]) -> None:
+        pairs = [word.text.partition("=") for word in words if word.text != "export"]
+        if all(equals for _, equals, _ in pairs) and not any(word.unset for word in words):
+            self.variables |= {name: value for name, _, value in pairs}
+
+    def _lost_continuation(self, ended: int, lost: Word) -> None:
+        start = self.text.rfind("\n", 0, ended) + 1
+        line = self.text[start:ended].rstrip()
+        cause = "a comment ends the command" if "#" in line else "the command ends"
+        self.draft.mistake(
+            self.place_of(start + len(line) - 1),
+            f"{cause} on this line, so {lost.text.partition('=')[0]} on line "
+            f"{lost.place.line + 1} is lost",
+            "Remove the comment." if "#" in line else "Continue the line with a backslash.",
+        )
