@@ -1,5 +1,5 @@
-// SM120 block-scaled GEMMs with a C interface, for the self-test. They are assembled as FlashInfer
-// assembles its own, and serve no traffic.
+// SM120 block-scaled GEMMs with a C interface, for the self-test and the benchmark. They are
+// assembled as FlashInfer assembles its own, and serve no traffic.
 
 #pragma once
 
@@ -130,8 +130,9 @@ struct BlockScaledGemm {
   }
 
   // Returns why it failed, or null. Few `blocks` make each of them cross many tiles and groups.
+  // It then runs `repeats` times more, and sets `seconds` to their mean.
   template <class NamedKernel>
-  static char const* run(Group const* groups, int count, int blocks) {
+  static char const* run(Group const* groups, int count, int blocks, int repeats, float* seconds) {
     Uploads uploads;
     auto given = arguments(groups, count, uploads);
     cudaGetDevice(&given.hw_info.device_id);
@@ -140,6 +141,17 @@ struct BlockScaledGemm {
     cutlass::Status status = gemm.can_implement(given);
     if (status == cutlass::Status::kSuccess) {
       status = gemm.run(given, uploads.reserve(gemm.get_workspace_size(given)));
+    }
+    if (repeats && status == cutlass::Status::kSuccess) {
+      cudaEvent_t ends[2];
+      for (auto& event : ends) cudaEventCreate(&event);
+      cudaEventRecord(ends[0]);
+      for (int i = 0; i < repeats && status == cutlass::Status::kSuccess; ++i) status = gemm.run();
+      cudaEventRecord(ends[1]);
+      cudaEventSynchronize(ends[1]);
+      cudaEventElapsedTime(seconds, ends[0], ends[1]);
+      *seconds /= 1000.0f * repeats;
+      for (auto event : ends) cudaEventDestroy(event);
     }
     if (cudaError_t error = cudaDeviceSynchronize()) return cudaGetErrorString(error);
     return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
@@ -155,7 +167,11 @@ struct BlockScaledGemm {
   struct name##_kernel : name##_gemm::Kernel {};                                               \
   extern "C" __attribute__((visibility("default"))) char const* name(Group const* groups,      \
                                                                      int count, int blocks) {  \
-    return name##_gemm::run<name##_kernel>(groups, count, blocks);                             \
+    return name##_gemm::run<name##_kernel>(groups, count, blocks, 0, nullptr);                 \
+  }                                                                                            \
+  extern "C" __attribute__((visibility("default"))) char const* name##_timed(                  \
+      Group const* groups, int count, int blocks, int repeats, float* seconds) {               \
+    return name##_gemm::run<name##_kernel>(groups, count, blocks, repeats, seconds);           \
   }
 
 #define SPARKBUILD_GEMM(format, kind, schedule, m, n, k, out)                                  \

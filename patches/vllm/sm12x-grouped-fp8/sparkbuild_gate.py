@@ -30,6 +30,7 @@ SELF_TEST = [sys.executable, "-m", "sparkbuild_self_test"]
 SELF_TEST_FOLDER = Path(__file__).with_name("sparkbuild")  # From there, it need not import vLLM.
 SECONDS_ALLOWED = 30
 K64_VARIABLE = "SPARKBUILD_K64_TILES"  # FlashInfer's list of candidates reads it.
+FROM_BATCH_VARIABLE = "SPARKBUILD_FP8_FROM_BATCH"
 K64_KERNELS = {
     f"nvfp4_grouped_cooperative_{mn}x64_bf16" for mn in ("128x128", "128x256", "256x128")
 }
@@ -134,6 +135,13 @@ def is_open(capability: int) -> bool:
 
 def is_open_here() -> bool:
     return is_open(_capability_here())
+
+
+def beats_triton(batch: int) -> bool | None:
+    """None where nobody has measured it."""
+    if not ((first := os.environ.get(FROM_BATCH_VARIABLE)) and is_open_here()):
+        return None
+    return first != "never" and batch >= int(first)
 
 
 def offer_k64_tiles() -> bool:

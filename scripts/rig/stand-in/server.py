@@ -3,9 +3,11 @@
 
 SAY is logged, DELAY passes, and then it exits with EXIT or answers every question with REPLY.
 RANK limits all that to one node. Later, ~/reply replaces REPLY, and ~/crash is logged and ends it.
+A streamed answer is 10 chunks of 4 tokens, which come faster with 1 speculative token than with 0.
 """
 
 import argparse
+import asyncio
 import importlib
 import json
 import os
@@ -21,12 +23,38 @@ import uvicorn
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("host", "port", "middleware", "master-addr", "master-port", "nnodes", "node-rank"):
     parser.add_argument(f"--{flag}")
+parser.add_argument("--speculative-config", type=json.loads, default={})
 flags = parser.parse_known_args()[0]
 rank = flags.node_rank or "0"
 script = dict(os.environ) if os.environ.get("RANK", rank) == rank else {}
 
 
+drafts: list[int] = []
+
+
+async def stream(send: Any) -> None:
+    drafts.append(tokens := flags.speculative_config.get("num_speculative_tokens", 0))
+    chunks: list[object] = [{"choices": [{"delta": {"content": "four tokens in one "}}]}] * 10
+    for chunk in [*chunks, {"usage": {"completion_tokens": 40}}]:
+        await asyncio.sleep(0.02 if tokens == 1 else 0.1)
+        body = f"data: {json.dumps(chunk)}\n\n".encode()
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+    await send({"type": "http.response.body"})
+
+
+def metrics() -> str:
+    """Of every 4 drafts, 3 are right at the first position."""
+    count, name = sum(map(bool, drafts)), "vllm:spec_decode_num"
+    return (
+        f'{name}_drafts_total{{engine="0"}} {4.0 * count}\n'
+        f'{name}_accepted_tokens_per_pos_total{{engine="0",position="0"}} {3.0 * count}\n'
+    )
+
+
 async def app(scope: dict[str, Any], receive: Any, send: Any) -> None:
+    request = b""
+    while (message := await receive()).get("more_body"):
+        request += message["body"]
     changed = Path.home() / "reply"
     reply = (
         changed.read_text() if changed.exists() else script.get("REPLY", "In Paris, or in Spanish.")
@@ -34,13 +62,16 @@ async def app(scope: dict[str, Any], receive: Any, send: Any) -> None:
     routes: dict[str, object] = {
         "/health": {},
         "/invocations": {},
+        "/metrics": {},
         "/v1/models": {"data": [{"id": sys.argv[2]}]},
         "/v1/chat/completions": {"choices": [{"message": {"content": reply}}]},
     }
     await send({"type": "http.response.start", "status": 200 if scope["path"] in routes else 404})
-    await send(
-        {"type": "http.response.body", "body": json.dumps(routes.get(scope["path"])).encode()}
-    )
+    if b'"stream": true' in request + message.get("body", b""):
+        await stream(send)
+        return
+    text = metrics() if scope["path"] == "/metrics" else json.dumps(routes.get(scope["path"]))
+    await send({"type": "http.response.body", "body": text.encode()})
 
 
 def crash_on_request() -> None:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from sparkbuild import terminal
-from sparkbuild.cli import images, registries, servers
+from sparkbuild.cli import images, measuring, registries, servers
 from sparkbuild.cli.shared import BARE_VALUES
 from sparkbuild.errors import INTERRUPTED, HostError, SparkbuildError
 
@@ -27,6 +27,7 @@ app = typer.Typer(
 app.add_typer(images.app)
 app.add_typer(registries.app)
 app.add_typer(servers.app)
+app.add_typer(measuring.app)
 
 
 def _print_version(wanted: bool) -> None:

@@ -61,6 +61,7 @@ MaxModelLen = Annotated[str | None, typer.Option(help="The longest context, such
 Ignore = Annotated[
     list[str] | None, typer.Option(help=f"Go on despite this check: {', '.join(CAN_BE_IGNORED)}.")
 ]
+ReadyTimeout = Annotated[int, typer.Option(min=1, help="Seconds that a start may take.")]
 Vllm = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM_FLAGS]", show_default=False)]
 Deployed = Annotated[str | None, typer.Argument(metavar="[NAME]", show_default=False)]
 OnlyNodes = Annotated[
@@ -70,7 +71,7 @@ OnlyNodes = Annotated[
 DeployedName = Annotated[str | None, typer.Option("--name", hidden=True)]
 
 
-def _options(given: dict[str, Any]) -> Options:
+def options_from(given: dict[str, Any]) -> Options:
     given = {name: value for name, value in given.items() if value is not None}
     short = [f"--{flag}={given[name]}" for name, flag in SHORTHANDS.items() if name in given]
     own = {name: given[name] for name in Options.__annotations__ if name in given}
@@ -95,7 +96,7 @@ def plan(
     json: Json = False,
 ) -> None:
     """Show how a recipe uses each node's memory, and which settings fit."""
-    options = _options(locals())
+    options = options_from(locals())
     from sparkbuild.commands.memory import plan
 
     plan(options, total_gib, available_gib, json)
@@ -123,7 +124,7 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Run a launch's checks on every node, and give the fix for each that fails."""
-    options = _options(locals())
+    options = options_from(locals())
     from sparkbuild.commands.launch import doctor
 
     doctor(options, json)
@@ -160,9 +161,7 @@ def launch(
         Literal["VERSION", "WARN", "INFO", "TRACE"] | None,
         typer.Option(case_sensitive=False, help="NCCL's log level; alone, INFO."),
     ] = None,
-    ready_timeout: Annotated[
-        int, typer.Option(min=1, help="Seconds that a start may take.")
-    ] = Options.ready_timeout,
+    ready_timeout: ReadyTimeout = Options.ready_timeout,
     ignore: Ignore = None,
     trust: Trust = False,
     platform: Platform = None,
@@ -174,7 +173,7 @@ def launch(
     json: Json = False,
 ) -> None:
     """Serve a recipe on this machine or a cluster, and check that it answers correctly."""
-    options = _options(locals())
+    options = options_from(locals())
     if dry_run:
         from sparkbuild.commands.dry_run import show_launch
 

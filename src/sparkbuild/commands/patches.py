@@ -3,8 +3,7 @@
 from dataclasses import asdict, astuple
 from pathlib import Path
 
-from sparkbuild import terminal
-from sparkbuild.commands import summary
+from sparkbuild import markdown, terminal
 from sparkbuild.image import verdicts
 from sparkbuild.image.plan import Plan, make_plan
 from sparkbuild.locking import trying
@@ -48,7 +47,7 @@ def patches(
     remark, driver = driver_remark(locked, tried, network) if vllm else ("", None)
     if summary_file:
         rows = map(astuple, findings)
-        summary.append(summary_file, f"Patches of {recipe.name}", [*HEADINGS, "Why"], rows, remark)
+        markdown.append(summary_file, f"Patches of {recipe.name}", [*HEADINGS, "Why"], rows, remark)
     if as_json:
         terminal.result_json({"patches": [*map(asdict, findings)], "driver": driver})
     else:

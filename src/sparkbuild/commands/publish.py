@@ -4,8 +4,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparkbuild import terminal
-from sparkbuild.commands import summary
+from sparkbuild import markdown, terminal
 from sparkbuild.commands.build import ready_to_build
 from sparkbuild.engine import connect
 from sparkbuild.errors import UsageError
@@ -143,7 +142,7 @@ def publish(
         rows.append([name, ", ".join(job.tags), terminal.size(image.facts.compressed_bytes), sent])
     headings, seconds = ["Image", "Tags", "Compressed", "Uploaded"], time.monotonic() - start
     if summary_file:
-        summary.append(summary_file, "Published", headings, rows, f"It took {seconds:.0f} s.")
+        markdown.append(summary_file, "Published", headings, rows, f"It took {seconds:.0f} s.")
     if as_json:
         facts = {"repository": str(repository), "images": results, "seconds": round(seconds, 1)}
         terminal.result_json(facts)

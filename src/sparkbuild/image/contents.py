@@ -16,6 +16,7 @@ class Contents(Strict):
     strategy: str
     patches: list[str]
     kernels: bool
+    tuned: bool = False
     forks: list[str] = []  # The projects that are not releases.
     records: dict[str, str]  # The SHA-256 of each file in layout.RECORDS.
 

@@ -29,6 +29,8 @@ def _flags_record(file: Path, platform: str) -> Path:
 
 
 def remember(recipe: Recipe, platform: str, base: str | None) -> None:
+    if recipe.is_twin:
+        return
     file = recipe.files[0].resolve()
     if recipe.flags.words():
         with paths.replacing(_flags_record(file, platform)) as partial:

@@ -122,6 +122,7 @@ def render(
         strategy=recipe.settings.build.strategy,
         patches=[patch.name for patch in recipe.patches],
         kernels=any(patch.kernels for patch in recipe.patches),
+        tuned=bool(recipe.moe_configs),
         forks=sorted(lock.trees),
         records={k: hashlib.sha256(v).hexdigest() for k, v in (records | patch_files).items()},
     )

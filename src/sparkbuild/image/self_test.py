@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from sparkbuild import paths, process, terminal
@@ -11,16 +12,19 @@ from sparkbuild.image.reports import Check
 from sparkbuild.node import folders
 
 
-def run_on_gpu(image: str) -> Check:
-    """In the cache that `launch` gives this image, so that the new verdict is the one in force."""
+def on_the_gpu(image: str, options: Sequence[str], *python: str) -> list[str]:
+    """A command that runs with the caches that `launch` gives this image."""
     home = paths.cache() / "kernels" / kernel_cache_name(image)
     home.mkdir(parents=True, exist_ok=True)
+    own = ["--gpus", "all", "--network=none", f"--user={folders.account()['user']}", "--init"]
+    own += [f"--volume={home}:/home/sparkbuild", "--entrypoint=python3"]
+    return ["docker", "run", "--rm", *own, *options, image, *python]
+
+
+def run_on_gpu(image: str) -> Check:
+    """The new verdict is then the one in force."""
     terminal.notice("Running the kernels on the GPU.")
-    options = ["--gpus", "all", "--network=none", f"--user={folders.account()['user']}"]
-    options += [f"--volume={home}:/home/sparkbuild", "--entrypoint=python3"]
-    _, output = process.capture(
-        ["docker", "run", "--rm", *options, image, "-m", "vllm.sparkbuild_gate"]
-    )
+    _, output = process.capture(on_the_gpu(image, [], "-m", "vllm.sparkbuild_gate"))
     printed = re.findall(r'(?m)^\{"(?:passed|unfinished)".*', output)
     verdict: Any = json.loads(printed[-1]) if printed else {"unfinished": output[-500:]}
     if "passed" not in verdict:

@@ -20,6 +20,8 @@ def checks_for(contents: Contents) -> list[str]:
     skipped = set() if contents.strategy == "source" else {"source"}
     if not contents.forks:
         skipped.add("forks")
+    if not contents.tuned:
+        skipped.add("tiles")
     if not contents.kernels:
         skipped.add("kernels")
     if OUR_KERNEL_PATCH not in contents.patches:

@@ -13,19 +13,23 @@ MEMORY_PER_JOB = 9 * GIB
 MEMORY_KEPT_FREE = int(2.5 * GIB)
 
 
-def jobs_for(processors: int, available_memory: int) -> int:
-    jobs = max(1, min(processors, (available_memory - MEMORY_KEPT_FREE) // MEMORY_PER_JOB))
+def jobs_for(processors: int, memory: int) -> int:
+    jobs = max(1, min(processors, (memory - MEMORY_KEPT_FREE) // MEMORY_PER_JOB))
     if jobs == 1 < processors:
-        available = f"{available_memory / GIB:.0f} GiB"
+        available = f"{memory / GIB:.0f} GiB"
         print(
             f"notice: only {available} of memory is available: one compiler at a time", flush=True
         )
     return jobs
 
 
-def jobs_here() -> int:
+def available_memory() -> int:
     [kibibytes] = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-    return jobs_for(len(os.sched_getaffinity(0)), int(kibibytes) * 1024)
+    return int(kibibytes) * 1024
+
+
+def jobs_here() -> int:
+    return jobs_for(len(os.sched_getaffinity(0)), available_memory())
 
 
 def run(command: list[str]) -> None:

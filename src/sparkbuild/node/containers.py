@@ -150,6 +150,14 @@ def run_to_end(argv: list[str], folders: list[str], files: dict[str, str]) -> in
     return int(status) if status.isdecimal() else 1
 
 
+def execute(container: str, command: list[str], given: str) -> tuple[int, str]:
+    status, output = docker.run(
+        ["docker", "exec", "--interactive", container, *command], given=given
+    )
+    key = _secrets(container).get(KEY_VARIABLE, "")
+    return status, output.replace(key, "***") if len(key) >= SHORTEST_SECRET else output
+
+
 def ask(
     container: str, url: str, body: object = None, with_key: bool = True, timeout: float = 600
 ) -> tuple[int, Any]:

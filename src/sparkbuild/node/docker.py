@@ -37,10 +37,12 @@ def running(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen
         yield child
 
 
-def run(command: Sequence[str], env: Mapping[str, str] | None = None) -> tuple[int, str]:
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+def run(
+    command: Sequence[str], env: Mapping[str, str] | None = None, given: str = ""
+) -> tuple[int, str]:
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with running(command, env={**os.environ, **(env or {})}, **options) as child:
-        output = child.communicate()[0].decode(errors="replace").strip()
+        output = child.communicate(given.encode())[0].decode(errors="replace").strip()
         return child.returncode, output
 
 

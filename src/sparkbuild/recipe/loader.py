@@ -1,7 +1,6 @@
 """Loading a recipe whole: its settings, patches, mods and tuned files, or all of its mistakes."""
 
 import hashlib
-import json
 import re
 import shlex
 from collections.abc import Callable, Iterable
@@ -21,6 +20,7 @@ from sparkbuild.recipe.inheritance import merge_chain, read_chain
 from sparkbuild.recipe.lockfile import Lock, find_lock, nearby_locks, read_lock
 from sparkbuild.recipe.model import Build, Pins, Settings
 from sparkbuild.recipe.mods import Mod, load_mod
+from sparkbuild.recipe.moe_configs import load_moe_config
 from sparkbuild.recipe.patches import load_patch, unmet_requirement
 from sparkbuild.recipe.serving import Server, serving_problems
 from sparkbuild.recipe.validation import validate
@@ -43,6 +43,7 @@ class Recipe:
     moe_configs: dict[str, bytes]
     flags: Flags = NO_FLAGS
     flag_lock: Path | None = None  # For flags that change its pins.
+    is_twin: bool = False  # The same without its patches, to be compared with it.
 
     @property
     def files(self) -> list[Path]:
@@ -50,7 +51,7 @@ class Recipe:
 
     @property
     def name(self) -> str:
-        return self.files[0].stem
+        return self.files[0].stem + "-stock" * self.is_twin
 
     @cached_property
     def locked(self) -> tuple[Path, Lock]:
@@ -93,22 +94,6 @@ class Recipe:
         chain = [d for d in self.chain if own or not catalog.is_shipped(d.place.source.path)]
         pinning = (d for d in chain if set(d.nearest("build").items) & set(Pins.model_fields))
         return next(pinning, chain[-1]).place.source.path
-
-
-def _load_moe_config(
-    name: str, folder: Path, earlier: list[tuple[str, bytes]]
-) -> tuple[str, bytes]:
-    path = folder / name
-    try:
-        tiles = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {error}", "Correct it.") from None
-    if not (isinstance(tiles, dict) and path.match("E=*,N=*,device_name=*.json")):
-        remedy = "vLLM looks for a JSON map in a file named E=...,N=...,device_name=....json."
-        raise UsageError(f"vLLM would never load {path}", remedy)
-    if path.name in dict(earlier):
-        raise UsageError(f"two files are named {path.name}", "Remove one.")
-    return path.name, json.dumps(tiles, indent=2).encode()
 
 
 def _load_each(
@@ -193,7 +178,7 @@ def assemble(
     settings, serve = validate(tree, problems)
     patches = _load_patches(tree, problems)
     mods = _load_each(tree, "mods", load_mod, problems if missing is None else missing)
-    moe_configs = dict(c for _, c in _load_each(tree, "moe_configs", _load_moe_config, problems))
+    moe_configs = dict(c for _, c in _load_each(tree, "moe_configs", load_moe_config, problems))
     recipe, locks = None, nearby_locks([each.place.source.path for each in chain])
     if settings:
         if settings.model.startswith("."):

@@ -47,6 +47,7 @@ REFUSED_VARIABLES = {
         ("HOME", "SPARKBUILD_BIND_ADDRESS", "SPARKBUILD_API_PORT"), "Remove it: launch sets it."
     ),
 }
+FP8_FROM_BATCH = "SPARKBUILD_FP8_FROM_BATCH"
 
 Mistake = tuple[str, str]  # What is wrong, and a suggestion.
 
@@ -68,6 +69,8 @@ def flag_refusal(name: str, value: JsonValue) -> Mistake | None:
 def variable_refusal(name: str, text: str) -> Mistake | None:
     if name in REFUSED_VARIABLES:
         return f"launch cannot pass on {name}", REFUSED_VARIABLES[name]
+    if name == FP8_FROM_BATCH and not re.fullmatch("[0-9]{1,9}|never", text):
+        return f"{name} cannot be {text}", "Write a batch size, or never."
     if name == "MAX_JOBS" and text not in ("1", "2"):
         return f"MAX_JOBS={text} would let compilers take the last memory", "Write 1 or 2."
     return None

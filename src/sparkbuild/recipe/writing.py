@@ -1,11 +1,15 @@
-"""A document as YAML that reads back the same."""
+"""Writing recipes, as YAML that reads back the same."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from sparkbuild import paths
+from sparkbuild.recipe import catalog
 from sparkbuild.recipe.document import Node
+from sparkbuild.recipe.loader import Recipe
 from sparkbuild.recipe.validation import typed
 
 
@@ -28,3 +32,23 @@ def as_data(document: Node) -> Any:
 
 def as_yaml(data: Any) -> str:
     return str(yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30))
+
+
+def write_child(
+    parent: Recipe,
+    file: Path,
+    description: str,
+    build: dict[str, Any] | None = None,
+    serve: dict[str, Any] | None = None,
+) -> Path:
+    """A recipe that changes only this. Flags that the parent was built with go in too."""
+    own = parent.files[0].resolve()
+    build = parent.flags.changes(parent.settings.build) | (build or {})
+    data = {
+        "extends": own.stem if catalog.is_shipped(own) else str(own),
+        "description": description,
+    }
+    with paths.replacing(file) as partial:
+        sections = {key: value for key, value in {"build": build, "serve": serve}.items() if value}
+        partial.write_text(as_yaml({**data, **sections}), "utf-8")
+    return file

@@ -211,7 +211,7 @@ def plan_run(
     store = f"{account['cache']}/files/{module_store(deployment)}"
     # Our own tags name their content; anyone else's can move.
     identity = deployment.image + (f"-{site.content[:12]}" if deployment.foreign_image else "")
-    home = f"{account['cache']}/kernels/{kernel_cache_name(identity)}"
+    home = f"{account['cache']}/kernels/{kernel_cache_name(identity)}{deployment.cache}"
     details: Details = {
         "launch": launch,
         "recipe": deployment.recipe.name,

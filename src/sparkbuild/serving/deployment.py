@@ -59,6 +59,7 @@ class Deployment:
     master_port: int
     ray: bool
     locked: bool
+    cache: str = ""  # Sets its kernel caches apart from the image's usual ones.
 
     @property
     def image(self) -> str:
@@ -117,7 +118,9 @@ class Deployment:
         return [] if rank else [self.port, *([self.master_port] if self.size > 1 else [])]
 
 
-def _chosen_recipe(options: Options, blockers: list[str] | None) -> tuple[Recipe, str, str | None]:
+def chosen_recipe(
+    options: Options, blockers: list[str] | None = None
+) -> tuple[Recipe, str, str | None]:
     name, platform, base = options.recipe, options.platform, options.base
     if name is None and (built := last_built.recall()):
         name, platform, base = built["recipe"], platform or built["platform"], base or built["base"]
@@ -273,9 +276,12 @@ def _builds(plan: Plan, foreign: str | None, mods: list[Mod], ray: bool) -> list
     )
 
 
-def decide(options: Options, blockers: list[str] | None = None) -> Deployment:
+def decide(
+    options: Options, blockers: list[str] | None = None, recipe: Recipe | None = None
+) -> Deployment:
     """With `blockers`, a mod that cannot be read is noted there and left out."""
-    given, platform, base = _chosen_recipe(options, blockers)
+    ready = recipe and (recipe, options.platform or DEFAULT_PLATFORM, options.base)
+    given, platform, base = ready or chosen_recipe(options, blockers)
     recipe = _as_if_locked(given, blockers)
     for check in set(options.ignore) - set(CAN_BE_IGNORED):
         raise UsageError(f"--ignore cannot be {check}", did_you_mean(check, CAN_BE_IGNORED))

@@ -83,7 +83,7 @@ def prefers_prebuilt(deployment: Deployment) -> bool:
         )
 
 
-def _build(deployment: Deployment, network_mode: str | None, verify: bool) -> None:
+def build_image(deployment: Deployment, network_mode: str | None, verify: bool) -> None:
     from sparkbuild.engine import connect
     from sparkbuild.image import last_built
     from sparkbuild.image.building import ensure_image
@@ -123,7 +123,7 @@ def _provide_image(
         terminal.notice(f"Pulling {foreign}.")
         here.call(layers.pull, foreign, deployment.platform).result()
     if deployment.builds:
-        _build(deployment, network_mode, verify)
+        build_image(deployment, network_mode, verify)
     return True
 
 

@@ -152,9 +152,7 @@ class Server:
         where = f" on {first.node.host}" if len(self.members) > 1 else ""
         return HostError(f"the server died{where}: {cause}", remedy)
 
-    def _outlast(
-        self, future: Future[Result], on_tick: Callable[[], None] = lambda: None
-    ) -> Result:
+    def outlast(self, future: Future[Result], on_tick: Callable[[], None] = lambda: None) -> Result:
         """Its result, unless a container ends first."""
         while not (future.done() or self._endings):
             waiting: list[Future[Any]] = [future, *(member.ended for member in self.members)]
@@ -188,7 +186,7 @@ class Server:
                     message = f"the server is still {phase} after {timeout} s"
                     raise HostError(message, "If it is only slow, raise --ready-timeout.")
 
-            self._outlast(
+            self.outlast(
                 head.node.call(containers.wait_until_healthy, head.container, self.deployment.url),
                 show,
             )
@@ -196,7 +194,7 @@ class Server:
 
     def ask(self, path: str, body: object, with_key: bool = True) -> tuple[int, Any]:
         head = self.members[0]
-        answer = self._outlast(
+        answer = self.outlast(
             head.node.call(
                 containers.ask, head.container, self.deployment.url + path, body, with_key
             )

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import RESULT_PREFIX, binaries, compilers, contents, fake_gpu, image, loading, modules
+from . import RESULT_PREFIX, binaries, compilers, contents, fake_gpu, image, loading, modules, tiles
 
 STRANGER = 54321
 CHECKS: dict[str, Callable[[], image.Found]] = {
@@ -24,6 +24,7 @@ CHECKS: dict[str, Callable[[], image.Found]] = {
     "gate": loading.gate,
     "flashinfer": compilers.flashinfer,
     "modules": modules.modules,
+    "tiles": tiles.tiles,
     "cute-dsl": compilers.cute_dsl,
 }
 

@@ -1,0 +1,176 @@
+"""Hold the tuner to an exhaustive search, and run the kernel benchmark, on a GPU without vLLM.
+
+    PYTHONPATH=scripts python -m tuning_proof FOLDER --prepare   # where the index can be reached
+    PYTHONPATH=src:scripts python -m tuning_proof FOLDER kernels|SHAPE...
+
+Only the Triton kernel's file comes from the locked wheel. It is told that it is on an SM12x GPU,
+so that it takes the path that it takes there.
+"""
+
+import importlib.util
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import sys
+import time
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import MagicMock
+
+from kernel_proof import sources
+from kernel_proof.__main__ import Trial, compile_library
+
+from sparkbuild.inside.tuning.tiles import FP8, Layer, Tile
+
+MODULE = "vllm.model_executor.layers.fused_moe.fused_moe"
+BATCHES = [4, 64, 512, 4096]
+SHAPES = {
+    "gemma4-26b": Layer(
+        128, 8, 2816, 704, FP8, per_channel=True
+    ),  # The search was developed on it.
+    "glm47-4x": Layer(160, 8, 5120, 384, FP8, per_channel=True),
+    "qwen35-122b-fp8": Layer(256, 8, 3072, 1024, FP8, block=128),
+    "qwen35-397b-4x-bf16": Layer(512, 10, 4096, 256),
+}
+
+
+def prepare(folder: Path) -> None:
+    from sparkbuild import downloads
+    from sparkbuild.network import read_network
+    from sparkbuild.recipe.loader import load_recipe
+
+    sources.prepare(folder)
+    for unused in folder.iterdir():
+        if unused.name not in ("csrc", "patched-4.5.0"):
+            shutil.rmtree(unused)
+    wheel = load_recipe("vllm-0.34").locked[1].wheel("vllm", "amd64").model_dump()
+    with zipfile.ZipFile(downloads.cached(wheel, read_network())) as archive:
+        (folder / "fused_moe.py").write_bytes(archive.read(MODULE.replace(".", "/") + ".py"))
+
+
+def load_kernel(folder: Path) -> None:
+    import triton
+
+    vllm = MagicMock()
+    for name in re.findall(
+        r"(?m)^(?:from|import) (vllm[\w.]*)", (folder / "fused_moe.py").read_text()
+    ):
+        for end in range(name.count(".") + 1):
+            sys.modules[name.rsplit(".", end)[0]] = vllm
+    vllm.envs, vllm.triton, vllm.tl, vllm.VLLM_BATCH_INVARIANT = (
+        vllm,
+        triton,
+        triton.language,
+        False,
+    )
+    vllm.VLLM_TUNED_CONFIG_FOLDER, vllm.next_power_of_2 = None, triton.next_power_of_2
+    vllm.get_device_name_as_file_name = lambda: "none"
+    for name in ("enable_swap_ab", "resolve_moe_use_td", "warn_if_moe_use_td_ineffective"):
+        setattr(vllm, name, lambda *_, **__: False)
+    for name in (
+        "is_rocm",
+        "is_xpu",
+        "is_cuda",
+        "is_device_capability",
+        "is_device_capability_family",
+    ):
+        setattr(vllm.current_platform, name, lambda *_, name=name: name == "is_cuda")
+    spec = importlib.util.spec_from_file_location(MODULE, folder / "fused_moe.py")
+    assert spec and spec.loader
+    sys.modules[MODULE] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[MODULE])
+
+
+def from_cold(job: Callable[..., Any], folder: Path, *arguments: object) -> tuple[float, Any]:
+    """In a process of its own, with an empty Triton cache. Imports are not timed."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_timed, job, folder, *arguments).result()
+
+
+def _timed(job: Callable[..., Any], folder: Path, *arguments: object) -> tuple[float, Any]:
+    with TemporaryDirectory() as home, (folder / "progress.log").open("a") as sys.stdout:
+        os.environ["HOME"] = home
+        load_kernel(folder)
+        import torch
+
+        importlib.import_module("sparkbuild.inside.tuning.__main__")
+        torch.zeros(1, device="cuda")
+        start = time.monotonic()
+        found = job(*arguments)
+        return time.monotonic() - start, found
+
+
+def tuned(layer: Layer) -> Any:
+    from sparkbuild.inside.tuning.__main__ import machine, tune
+
+    return machine() | tune(layer, BATCHES, ours=False)
+
+
+def exhaustive(layer: Layer, winners: dict[int, Tile]) -> Any:
+    """With the tuner's own compilers and clock. Then both winners are timed again, by turns."""
+    from sparkbuild.inside.tuning.halving import FULL_EFFORT
+    from sparkbuild.inside.tuning.tuner import tuner_for
+
+    with tuner_for(layer, Path.home() / "journal") as tuner:
+        seconds = tuner.measure([(b, tile) for b in BATCHES for tile in layer.grid()], FULL_EFFORT)
+        start, ratios = time.monotonic(), {}
+        for size, winner in winners.items():
+            best, batch = min(layer.grid(), key=lambda tile: seconds[size, tile]), tuner.batch(size)
+            turns = [
+                [batch.seconds(batch.with_triton(t), 16) for t in (winner, best)] for _ in range(7)
+            ]
+            ours, theirs = (sorted(each)[3] for each in zip(*turns, strict=True))
+            ratios[size] = ours / theirs
+    return ratios, time.monotonic() - start, [[*trial, took] for trial, took in seconds.items()]
+
+
+def kernels(folder: Path) -> Any:
+    import torch
+
+    sys.path.append(str(sources.FP8_KERNEL.parent))
+    from sparkbuild.inside.tuning import gemms
+    from sparkbuild.inside.tuning.__main__ import kernels, machine, tune
+
+    major, minor = torch.cuda.get_device_capability()
+    arch = "sm_90a" if major == 9 else f"sm_12{minor}f"
+    trials = [Trial(name, "patched-4.5.0", text) for name, text in gemms.units().items()]
+    trials.append(Trial("fp8", "patched-4.5.0", sources.FP8_KERNEL.read_text()))
+    with ThreadPoolExecutor() as pool:
+        *libraries, fp8 = pool.map(
+            lambda t: compile_library(t, folder, folder / t.title, arch), trials
+        )
+    torch.ops.load_library(str(fp8))
+    if major == 9:  # The stand-in for SM120's instruction is very slow.
+        gemms.DENSE = (1024, 2048, 1024)
+    layer = SHAPES["gemma4-26b"]
+    found = kernels(layer, [8, 256], True, libraries)
+    return {"kernels": machine() | found, "tune": machine() | tune(layer, BATCHES[:3], ours=True)}
+
+
+def main(folder: Path, names: list[str]) -> None:
+    for name in names:
+        if name == "kernels":
+            (folder / "kernels.json").write_text(json.dumps(from_cold(kernels, folder, folder)[1]))
+            continue
+        ours, result = from_cold(tuned, folder, SHAPES[name])
+        winners = {row["batch"]: row["tile"] for row in result["rows"]}
+        whole, (ratios, again, table) = from_cold(exhaustive, folder, SHAPES[name], winners)
+        (folder / f"{name}.json").write_text(json.dumps({"tuned": result, "exhaustive": table}))
+        gaps = ", ".join(f"{ratio - 1:+.1%}" for ratio in ratios.values())
+        gains = ", ".join(f"{row['default'] / row['seconds']:.2f}" for row in result["rows"])
+        times = f"{ours:.1f} s | {whole - again:.0f} s | {ours / (whole - again):.0%}"
+        print(f"| {name} | {result['tried']} of {result['grid']} | {times} | {gaps} | {gains} |")
+        print(result["gpu"], "torch", result["torch"], "Triton", result["triton"], flush=True)
+
+
+if __name__ == "__main__":
+    if "--prepare" in sys.argv:
+        prepare(Path(sys.argv[1]).resolve())
+    else:
+        main(Path(sys.argv[1]).resolve(), sys.argv[2:])

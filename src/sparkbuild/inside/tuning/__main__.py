@@ -1,0 +1,98 @@
+"""tuning JOB: tune a layer or time the kernels, as the JSON says, and print the result."""
+
+import hashlib
+import importlib
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from . import halving, say
+from .experts import default_tile, fused_moe
+from .tiles import FP8, Layer, Tile
+from .tuner import tuner_for
+
+CACHE = Path.home() / ".cache/sparkbuild"
+
+
+def machine() -> dict[str, str]:
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+    }
+
+
+def _journal(layer: Layer, driver: str) -> Path:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    key = hashlib.sha256(repr((layer, machine(), driver)).encode()).hexdigest()
+    return CACHE / f"tuning-{key[:16]}.jsonl"
+
+
+def tune(layer: Layer, batches: list[int], ours: bool, driver: str = "") -> dict[str, Any]:
+    with tuner_for(layer, journal := _journal(layer, driver)) as tuner:
+        rows = [
+            row | {"ours": tuner.ours(row["batch"]) if ours else None}
+            for row in tuner.tune(batches)
+        ]
+        tried = {tile for (_, tile), _ in tuner.known}
+    journal.unlink()
+    seconds: list[Any] = [{row["batch"]: row[key] for row in rows} for key in ("seconds", "ours")]
+    first = halving.crossover(*seconds) if ours else None
+    return {"rows": rows, "tried": len(tried), "grid": len(layer.grid()), "ours_from": first}
+
+
+def _served_tile(layer: Layer, batch: int) -> Tile:
+    """The one that a server of this image takes."""
+    tuned = fused_moe().get_moe_configs(layer.experts, layer.intermediate, FP8, 0, 0)
+    if not tuned:
+        return default_tile(layer, batch)
+    return Tile.of(tuned[min(tuned, key=lambda size: abs(size - batch))])
+
+
+def kernels(
+    layer: Layer | None, batches: list[int], ours: bool, libraries: list[Path]
+) -> dict[str, Any]:
+    from . import gemms
+
+    fp8 = []
+    if layer and ours:
+        layer = replace(layer, dtype=FP8, per_channel=True, block=0)
+        with tuner_for(layer, journal := _journal(layer, "kernels")) as tuner:
+            trials = [(batch, _served_tile(layer, batch)) for batch in batches]
+            for (batch, _), seconds in tuner.measure(trials, 2 * halving.FULL_EFFORT).items():
+                tera = layer.operations(batch) / 1e12
+                fp8.append(
+                    {"batch": batch, "triton": tera / seconds, "ours": tera / tuner.ours(batch)}
+                )
+        journal.unlink()
+    rows = [*gemms.by_tile(libraries, layer, batches)]
+    return {"tiles": rows, "dense_fp8": gemms.dense_fp8(), "grouped_fp8": fp8}
+
+
+def main(text: str) -> None:
+    if not torch.cuda.is_available():
+        sys.exit("error: CUDA finds no GPU")
+    job = json.loads(text)
+    layer = Layer(**job["layer"]) if job["layer"] else None
+    gate = importlib.import_module("vllm.sparkbuild_gate") if job["ours"] else None
+    ours = bool(gate and gate.is_open_here())
+    if gate and not ours:
+        say(notice="Our FP8 kernel is left out, as it has not passed its self-test on this GPU.")
+    if job["action"] == "tune":
+        assert layer
+        found = tune(layer, job["batches"], ours, job["driver"])
+    else:
+        from . import gemms
+
+        libraries = gemms.compiled(Path(__file__).parents[2], job["arch"], CACHE / job["sources"])
+        found = kernels(layer, job["batches"], ours, libraries)
+    say(result=machine() | found)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,117 @@
+"""Timing trials on the GPU, with a journal from which an interrupted search goes on."""
+
+import json
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from math import inf
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from ..jobs import GIB, available_memory
+from . import compiling, halving, say
+from .experts import batches_of, default_tile
+from .halving import FULL_EFFORT, Trial
+from .tiles import SHARED_MEMORY, Layer, Tile
+
+
+def _compiles(layer: Layer, batch: int, tile: Tile) -> int | None:
+    with suppress(triton.TritonError, RuntimeError):
+        return compiling.shared_memory(layer, batch, tile)
+    return None
+
+
+class Tuner:
+    def __init__(self, layer: Layer, journal: Path, compilers: ProcessPoolExecutor) -> None:
+        self.layer, self._journal, self._compilers = layer, journal, compilers
+        self.batch = batches_of(layer, "cuda")
+        gpu = torch.cuda.get_device_properties()
+        self._limit = SHARED_MEMORY if gpu.major == 12 else gpu.shared_memory_per_block_optin
+        self.known: dict[tuple[Trial, int], float] = {}
+        for line in journal.read_text().splitlines() if journal.exists() else ():
+            with suppress(ValueError):  # The last may be cut short.
+                batch, tile, effort, seconds = json.loads(line)
+                self.known[(batch, Tile(*tile)), effort] = seconds
+
+    def _note(self, trial: Trial, effort: int, seconds: float) -> None:
+        self.known[trial, effort] = seconds
+        with self._journal.open("a") as journal:
+            journal.write(f"\n{json.dumps([*trial, effort, seconds])}")
+
+    def measure(self, trials: Sequence[Trial], effort: int) -> dict[Trial, float]:
+        """The compilers work ahead, while the GPU times what they have finished."""
+        new = [trial for trial in trials if (trial, effort) not in self.known]
+        compiled = [self._compilers.submit(_compiles, self.layer, *trial) for trial in new]
+        for done, (trial, shared) in enumerate(zip(new, compiled, strict=True)):
+            batch, fits = self.batch(trial[0]), (shared.result() or inf) <= self._limit
+            say(progress=f"batch {batch.size}, {done + 1} of {len(new)} tiles in this round")
+            try:
+                seconds = batch.seconds(batch.with_triton(trial[1]), effort) if fits else inf
+            except triton.OutOfResources:
+                seconds = inf
+            except RuntimeError as error:
+                if "out of memory" not in str(error):
+                    self._note(trial, effort, inf)  # CUDA is lost; the next run passes it by.
+                raise
+            self._note(trial, effort, seconds)
+        return {trial: self.known[trial, effort] for trial in trials}
+
+    def _first_right(self, size: int, ranked: Sequence[Tile]) -> Tile:
+        batch = self.batch(size)
+        for tile in ranked:
+            if batch.is_right(batch.with_triton(tile)):
+                return tile
+            say(notice=f"{tile} gives wrong output at batch {size}, and is passed over.")
+        raise ArithmeticError(f"no tile gives the right output at batch {size}")
+
+    def tune(self, sizes: Sequence[int]) -> list[dict[str, Any]]:
+        """vLLM's own choice stays wherever nothing beats it."""
+        ranked, effort = halving.search(self.layer, sizes, self.measure), 2 * FULL_EFFORT
+        defaults = {size: default_tile(self.layer, size) for size in sizes}
+        before, rows = self.measure([*defaults.items()], effort), []
+        for size, default in defaults.items():
+            [best] = self.measure(
+                [(size, t) for t in ranked[size][:1]] or [(size, default)], effort
+            ).values()
+            keeps = (
+                before[size, default] <= best < inf
+                and self.layer.shared_memory(default) <= SHARED_MEMORY
+            )
+            tile = self._first_right(size, [default] * keeps + ranked[size])
+            seconds, usual = self.measure([(size, tile)], effort)[size, tile], before[size, default]
+            rows.append(
+                {
+                    "batch": size,
+                    "tile": tile,
+                    "seconds": seconds,
+                    "default": usual if usual < inf else None,
+                }
+            )
+        return rows
+
+    def ours(self, size: int) -> float:
+        batch = self.batch(size)
+        run, order = batch.with_ours()
+        if not batch.is_right(run, order):
+            raise ArithmeticError(f"our FP8 kernel gives wrong output at batch {size}")
+        return batch.seconds(run, 2 * FULL_EFFORT)
+
+
+@contextmanager
+def tuner_for(layer: Layer, journal: Path) -> Iterator[Tuner]:
+    major, minor = torch.cuda.get_device_capability()
+    count = max(1, min(len(os.sched_getaffinity(0)) - 1, available_memory() // (3 * GIB)))
+    # Forked, because importing vLLM again would take longer than most of the search.
+    compilers = ProcessPoolExecutor(
+        count, multiprocessing.get_context("fork"), compiling.use_no_gpu, (10 * major + minor,)
+    )
+    try:
+        compilers.submit(int).result()
+        yield Tuner(layer, journal, compilers)
+    finally:
+        compilers.shutdown(cancel_futures=True)

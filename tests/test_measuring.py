@@ -1,0 +1,227 @@
+"""`bench` and `tune`, short of servers and GPUs."""
+
+import json
+import random
+from dataclasses import replace
+from datetime import datetime
+from html.parser import HTMLParser
+from math import exp, log2
+
+import pytest
+from support import ROOT, cli, write, write_model, write_recipe
+
+from sparkbuild.commands.tune import write_tuned
+from sparkbuild.errors import UsageError
+from sparkbuild.image.plan import make_plan
+from sparkbuild.inside.tuning import halving
+from sparkbuild.inside.tuning.tiles import FP8, SHARED_MEMORY, Layer, Tile
+from sparkbuild.measuring import contenders, gpu_jobs, kernel_report, rounds, serving_report
+from sparkbuild.measuring.results import Case, Contender, Results, Start, Workload
+from sparkbuild.measuring.statistics import FASTER, NO_DIFFERENCE, order
+from sparkbuild.recipe import writing
+from sparkbuild.recipe.loader import load_recipe
+from sparkbuild.serving import arguments
+from sparkbuild.serving.deployment import decide
+from sparkbuild.serving.options import Options
+
+pytestmark = pytest.mark.usefixtures("no_engine", "new_home")
+
+H100 = json.loads((ROOT / "tests/h100.json").read_bytes())
+WORKLOAD = Workload(prompt_tokens=[2048], output_tokens=128, concurrency=[1], runs=5, rounds=4)
+GEMMA = Layer(128, 8, 2816, 704, FP8, per_channel=True)
+
+
+def simulated(seed, speeds=(1, 1), drift=0.0, labels="abcd"):
+    """A start is off by about 3%, and a run by 1% more. Each turn may be slower than the last."""
+    noise, turns, done = random.Random(seed), 0, []
+    for number in range(WORKLOAD.rounds):
+        starts = {}
+        for index in order(len(speeds), number):
+            turns += 1
+            levels = (speeds[index] * exp(noise.gauss(0, 0.03) - drift * turns) for _ in "ab")
+            prefill, decode = ([v * exp(noise.gauss(0, 0.01)) for _ in range(5)] for v in levels)
+            case = Case(prompt_tokens=2048, concurrency=1, prefill=prefill, decode=decode)
+            backends = {"moe": [labels[index]], "dense": [], "attention": []}
+            starts[index] = Start(
+                backends=backends, reach="", output="", cases=[case], acceptance=[]
+            )
+        done.append([starts[index] for index in sorted(starts)])
+    named = [Contender(label=x, model=x, image="", versions={}, settings="") for x in labels]
+    return Results(
+        started=datetime(2027, 1, 1),
+        tools={},
+        text="",
+        workload=WORKLOAD,
+        contenders=named[: len(speeds)],
+        rounds=done,
+    )
+
+
+def verdicts(results):
+    return {figure.ratio.verdict for figure in serving_report.figures(results) if figure.ratio}
+
+
+@pytest.mark.parametrize(
+    ("servers", "drift", "least"), [(2, 0, 0.035), (4, 0, 0.03), (2, 0.01, 0.02)]
+)
+def test_equal_servers_are_called_different_in_about_one_report_of_twenty(servers, drift, least):
+    trials = 2000
+    wrong = sum(
+        verdicts(simulated(n, [1] * servers, drift)) != {NO_DIFFERENCE} for n in range(trials)
+    )
+    print(servers, drift, wrong / trials)
+    assert least < wrong / trials < 0.062
+
+
+def test_a_real_gain_is_found_and_a_sweep_says_how_sure_it_is():
+    assert sum(verdicts(simulated(seed, (1, 1.2))) == {FASTER} for seed in range(200)) > 180
+    assert serving_report.winner(simulated(0, (1, 2, 1)), "decode") == (
+        1,
+        "b has the fastest decode, measurably ahead of all.",
+    )
+    assert serving_report.winner(simulated(0, (1, 2, 2)), "decode")[1].endswith(
+        ("from b.", "from c.")
+    )
+
+
+def test_users_text_stays_text():
+    label = '<script>alert(1)</script> "x" | [a](b)'
+    report = serving_report.report(simulated(0, labels=["a", label]), [])
+    tags, texts = set(), []
+
+    class Page(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.add(tag)
+            assert not {"src", "href"} & dict(attributes).keys()
+
+        handle_data = staticmethod(texts.append)
+
+    Page().feed(report.as_html())
+    assert "script" not in tags and {"svg", "circle", "table"} <= tags and label in texts
+    assert r'\<script\>alert(1)\</script\> "x" \| \[a\](b)' in report.as_markdown()
+
+
+def test_the_stock_twin_differs_only_in_its_patches():
+    recipe = load_recipe("gemma4-26b")
+    twin = contenders.stock_twin(recipe).recipe
+    ours, theirs = make_plan(recipe), make_plan(twin)
+    assert theirs.inputs == {k: v for k, v in ours.inputs.items() if not k.startswith("patch ")}
+    assert theirs.readable_tag(twin) == "sparkbuild:gemma4-26b-stock"
+
+
+@pytest.mark.parametrize(
+    "given", ["speculative-tokens=0..3", "max_num_seqs=4,16", "enforce-eager=true,false", "A=1,2"]
+)
+def test_a_winners_recipe_serves_what_was_measured(tmp_path, given):
+    recipe = load_recipe("qwen35-122b")
+    entrants = contenders.sweep(recipe, given)
+    decided = rounds.deployments(entrants, Options())
+    assert len({(str(each.settings), str(each.env), each.cache) for each in decided}) == len(
+        entrants
+    )
+    for entrant, deployment in zip(entrants, decided, strict=True):
+        file = writing.write_child(recipe, tmp_path / "best.yaml", "", serve=entrant.change)
+        written = decide(Options(recipe=str(file)))
+        assert (written.settings, written.env) == (deployment.settings, deployment.env)
+        assert file.read_text().startswith("extends: qwen35-122b\n")
+    if "speculative" in given:
+        maps = [arguments.as_map(each.settings.get("speculative-config")) for each in decided]
+        assert maps == [{}, *({"method": "mtp", "num_speculative_tokens": n} for n in (1, 2, 3))]
+
+
+@pytest.mark.parametrize(
+    "given", ["max-num-seqs", "max-nun-seqs=1,2", "max-num-seqs=a,b", "port=1,2"]
+)
+def test_a_wrong_sweep_is_refused(given):
+    with pytest.raises(UsageError):
+        contenders.sweep(load_recipe("qwen35-122b"), given)
+
+
+@pytest.mark.parametrize(
+    ("moe", "kernels", "env", "said"),
+    [
+        ("TRITON", "unused", (), "never reaches the patched kernels: its MoE backend is TRITON"),
+        ("TRITON", "off", (), "self-test"),
+        ("VLLM_CUTLASS", "on", (), "prefill only"),
+        ("VLLM_CUTLASS", "on", ["SPARKBUILD_FP8_FROM_BATCH=4"], "4 tokens or more"),
+        ("VLLM_CUTLASS", "on", ["SPARKBUILD_FP8_FROM_BATCH=never"], "never reaches"),
+        ("FLASHINFER_CUTLASS", "on", (), "K=64"),
+    ],
+)
+def test_it_says_whether_the_patched_kernel_is_reached(moe, kernels, env, said):
+    assert said in rounds.reach(decide(Options("gemma4-26b", env=env)), [moe], kernels, WORKLOAD)
+
+
+def test_a_tile_that_would_crash_the_server_is_refused(tmp_path):
+    name = GEMMA.file_name("NVIDIA GB10")
+
+    def check(config, expect):
+        write(tmp_path / name, json.dumps({"triton_version": "3.8.0", "64": config}))
+        return cli("check", write_recipe(tmp_path, moe_configs=[name]), expect=expect).stderr
+
+    assert "needs 147,456 B" in check(Tile(128, 256, 128, 1, 8, 4).config(), 2)
+    assert "power of two" in check(Tile(48, 64, 128, 1, 8, 4).config(), 2)
+    assert "BLOCK_M" in check({"BLOCK_M": 64}, 2)
+    check(Tile(64, 128, 128, 1, 8, 4).config(), 0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_search_finds_the_best_tile_among_few_and_passes_by_those_that_fail(seed):
+    choose, asked = random.Random(seed), set()
+    best = choose.choice([tile for tile in GEMMA.grid() if tile.m == 64 and tile.n < 256])
+
+    def measure(trials, _):
+        asked.update(tile for _, tile in trials)
+        distance = {
+            t: 1 + sum(abs(log2(a / b)) for a, b in zip(t, best, strict=True)) for _, t in trials
+        }
+        return {(b, t): float("inf") if t.n == 256 else distance[t] for b, t in trials}
+
+    [ranked] = halving.search(GEMMA, [512], measure).values()
+    assert ranked[0] == best and not any(tile.n == 256 for tile in ranked)
+    assert len(asked) < len(GEMMA.grid()) / 6
+    assert all(GEMMA.shared_memory(tile) <= SHARED_MEMORY for tile in asked)
+
+
+def test_our_kernel_serves_only_from_where_it_keeps_winning():
+    triton = dict.fromkeys((1, 8, 64, 512), 1.0)
+    assert halving.crossover(triton, {1: 0.5, 8: 0.99, 64: 0.9, 512: 0.8}) == 64
+    assert halving.crossover(triton, {1: 0.5, 8: 0.5, 64: 0.5, 512: 1.1}) is None
+
+
+def test_each_node_gets_its_share_of_the_experts(tmp_path):
+    assert gpu_jobs.layer_of(decide(Options("gemma4-26b"))) == GEMMA
+    text = {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    write_model(tmp_path / "model", text_config=text, quantization_config=quantization)
+    file = str(write(tmp_path / "a.yaml", "extends: vllm-0.34\nmodel: ./model"))
+    layer = gpu_jobs.layer_of(decide(Options(file, vllm=["-tp", "2"])))
+    assert layer == Layer(64, 4, 96, 256, FP8, block=128)
+    assert layer.file_name("A B", sglang=True).endswith(
+        "A_B,dtype=fp8_w8a8,block_shape=[128, 128].json"
+    )
+    spread = gpu_jobs.layer_of(decide(Options(file, vllm=["-tp", "2", "-ep"])))
+    assert spread == replace(layer, experts=32, top_k=2, intermediate=512)
+    assert "FlashInfer" in cli("tune", "-r", "qwen35-122b", expect=2).stderr
+
+
+def test_a_tuning_becomes_files_and_a_recipe(tmp_path, capsys):
+    file = write_tuned(load_recipe("gemma4-26b"), GEMMA, H100["tune"], tmp_path)
+    recipe, name = load_recipe(str(file), check_serving=True), "E=128,N=704,device_name="
+    [(ours, content)] = recipe.moe_configs.items()
+    assert ours == f"{name}NVIDIA_H100_80GB_HBM3,dtype=fp8_w8a8.json"
+    [theirs] = tmp_path.glob("sglang/configs/triton_3_6_0/*,per_channel_quant=True.json")
+    assert json.loads(theirs.read_bytes()) == json.loads(content)
+    assert Tile.of(json.loads(content)["512"]) == (64, 128, 128, 1, 4, 3)
+    assert recipe.settings.serve.env == {"SPARKBUILD_FP8_FROM_BATCH": "never"}
+    kernel_report.tuning(H100["tune"]).show()
+    assert "beats Triton at no batch size" in capsys.readouterr().out
+
+
+def test_kernels_are_reported_by_tile_beside_the_published_figures():
+    tiles, fp8 = kernel_report.kernels(H100["kernels"], GEMMA).tables
+    assert ["dense NVFP4", "1024x2048x1024", "128x128", "18.1", "18.2"] in [
+        r[:5] for r in tiles.rows
+    ]
+    assert {row[-1] for row in tiles.rows} == {"356", "120 to 154", ""}
+    assert fp8.rows[-1] == ["experts, batch 256", "83.2", "5.0", ""]
