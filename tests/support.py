@@ -88,7 +88,7 @@ def small_recipe(folder, wheels=("packaging", "six"), extra=(), lock=LOCK, **bui
         for architecture, locked in lock.wheels.items()
     }
     write(folder / "small.lock", lock.model_copy(update={"wheels": kept}).text())
-    return write_recipe(folder, "small", **{"patches": [], **build})
+    return write_recipe(folder, "small", **{"patches": [], "modules": [], **build})
 
 
 def build(recipe, *options, **keywords):

@@ -38,6 +38,9 @@ def test_a_prebuilt_module_is_taken_and_one_from_another_tree_never(recipe, tmp_
     changed = cli("build", *recipe(write_mod(tmp_path, "change", CHANGE)), "--prebuild")
     assert "the prebuilt page is left out" in changed.stderr
     assert "a mod voided page" in changed.stdout
+    # Whoever pulls gets that image, and not a build of the one without the modules.
+    taken = cli_json("build", *recipe("change"), "--pull-from", "127.0.0.1:9/team/vllm")
+    assert (taken["image"], taken["built"]) == (changed.stdout.split()[-1], False)
 
 
 def test_launch_compiles_first_and_only_for_a_new_tree(recipe, tmp_path, made_up_gpu):
