@@ -66,7 +66,8 @@ async def app(scope: dict[str, Any], receive: Any, send: Any) -> None:
         "/v1/models": {"data": [{"id": sys.argv[2]}]},
         "/v1/chat/completions": {"choices": [{"message": {"content": reply}}]},
     }
-    await send({"type": "http.response.start", "status": 200 if scope["path"] in routes else 404})
+    status, kind = 200 if scope["path"] in routes else 404, (b"content-type", b"application/json")
+    await send({"type": "http.response.start", "status": status, "headers": [kind]})
     if b'"stream": true' in request + message.get("body", b""):
         await stream(send)
         return

@@ -16,7 +16,7 @@ def on_the_gpu(image: str, options: Sequence[str], *python: str) -> list[str]:
     """A command that runs with the caches that `launch` gives this image."""
     home = paths.cache() / "kernels" / kernel_cache_name(image)
     home.mkdir(parents=True, exist_ok=True)
-    own = ["--gpus", "all", "--network=none", f"--user={folders.account()['user']}", "--init"]
+    own = ["--gpus", "all", "--network=none", f"--user={folders.account()['user']}"]
     own += [f"--volume={home}:/home/sparkbuild", "--entrypoint=python3"]
     return ["docker", "run", "--rm", *own, *options, image, *python]
 

@@ -4,7 +4,9 @@ from support import NATIVE, write_recipe
 
 @pytest.fixture(scope="package")
 def native_recipe(tmp_path_factory):
-    return write_recipe(tmp_path_factory.mktemp("rtx"), arch="sm_120f", mods=["no-usage-stats"])
+    return write_recipe(
+        tmp_path_factory.mktemp("rtx"), arch="sm_120f", mods=["no-usage-stats"], modules=[]
+    )
 
 
 @pytest.fixture(scope="package")
