@@ -7,6 +7,7 @@ from support import LOCK, ROOT, cli, cli_json, write, write_mod, write_recipe
 
 from sparkbuild.image.plan import changed_inputs, make_plan
 from sparkbuild.recipe import catalog
+from sparkbuild.image.stages import checkpoints
 from sparkbuild.recipe.loader import load_recipe
 
 MOE_CONFIG = "E=256,N=1024,device_name=NVIDIA_GB10,dtype=fp8_w8a8.json"
@@ -124,3 +125,14 @@ def test_a_tree_with_no_patches_does_not_swallow_the_next_instruction(tmp_path):
     dockerfile = plan(write_recipe(tmp_path, strategy="source", patches=[])).dockerfile
     assert "inside.patching cutlass /cutlass\n" in dockerfile
     assert not re.search(r"\\\n *\n", dockerfile)
+
+
+def test_prebuilt_modules_are_reused_until_their_own_sources_change(tmp_path):
+    def key(**build):
+        plan = make_plan(load_recipe(str(write_recipe(tmp_path, prebuild=True, **build))))
+        return next(each.key for each in checkpoints(plan) if each.stage == "sparkbuild-prebuilt")
+
+    cutlass = ["cutlass/sm120-k64", "cutlass/sm120-ptr-array-fp8"]
+    assert key(patches=cutlass) == key(patches=[*cutlass, "vllm/sm12x-grouped-fp8"])
+    assert key() == key(mods=["no-usage-stats"])
+    assert len({key(), key(patches=cutlass), key(patches=[]), key(modules=["moe"])}) == 4

@@ -22,6 +22,7 @@ from sparkbuild.serving.shape import Config
 
 HEADER = paths.DATA / "patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh"
 SELF_TEST = paths.DATA / "patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test"
+MOUNTED = (paths.PACKAGE / "inside", HEADER, SELF_TEST)
 FIELDS = (
     ("num_experts", "n_routed_experts", "num_local_experts"),
     ("num_experts_per_tok", "top_k_experts", "experts_per_token"),
@@ -107,8 +108,7 @@ def run(
             for path in (HEADER, paths.PACKAGE / "inside/tuning/gemms.py")
         }
     )[:12]
-    mounted = (paths.PACKAGE / "inside", HEADER, SELF_TEST)
-    options = [f"--volume={path}:/sparkbuild/{path.name}:ro" for path in mounted]
+    options = [f"--volume={path}:/sparkbuild/{path.name}:ro" for path in MOUNTED]
     options += ["--env=PYTHONPATH=/sparkbuild"]
     events: dict[str, Any] = {}
     tail: deque[str] = deque(maxlen=5)

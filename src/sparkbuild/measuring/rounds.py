@@ -58,8 +58,10 @@ def reach(deployment: Deployment, moe: Sequence[str], kernels: str, workload: Wo
     patches = {patch.name for patch in deployment.recipe.patches} if kernels == "on" else set()
     if "FLASHINFER_CUTLASS" in chosen and "flashinfer/sm120-k64-tiles" in patches:
         return "reaches the K=64 tiles wherever FlashInfer's autotuner prefers them"
+    if patches and not moe:
+        return "may reach the patched kernels: vLLM did not name its MoE backend"
     if not ("VLLM_CUTLASS" in chosen and patches):
-        return f"{never}: its MoE backend is {', '.join(moe) or 'none, or unknown'}"
+        return f"{never}: its MoE backend is {', '.join(moe) or 'none'}"
     vllm = Version(deployment.recipe.locked[1].version_of("vllm"))
     first = deployment.env.get(FP8_FROM_BATCH) or ("33" if vllm.release >= (0, 36) else "9")
     drafts = arguments.as_map(deployment.settings.get(SPECULATION)).get("num_speculative_tokens", 0)

@@ -9,6 +9,7 @@ import pytest
 from support import NATIVE, ROOT, SPARKBUILD, cli, cli_json, docker, in_image, read_until, write
 
 from sparkbuild.inside.tuning.tiles import FP8, Layer, Tile
+from sparkbuild.measuring import gpu_jobs
 
 pytestmark = pytest.mark.full
 
@@ -110,3 +111,18 @@ for first in ("", "4", "64", "never"):
 """
     said = in_image(built["image"], 'python -c "$SCRIPT"', f"--env=SCRIPT={script}")
     assert said.endswith("ttoo tooo ttto tttt")
+
+
+def test_the_kernel_benchmark_compiles_in_the_image(built):
+    """Its smallest unit."""
+    script = """
+import ctypes, pathlib
+from inside.tuning import gemms
+gemms.units = lambda every=gemms.units(): {"mxfp8_dense": every["mxfp8_dense"]}
+[library] = gemms.compiled(pathlib.Path("/sparkbuild"), "sm_121f", pathlib.Path("/tmp/own"))
+names = [name for name, _ in gemms.block_scaled.kernels(str(library))]
+print(sum(hasattr(ctypes.CDLL(library), name + "_timed") for name in names))
+"""
+    mounts = (f"--volume={path}:/sparkbuild/{path.name}:ro" for path in gpu_jobs.MOUNTED)
+    options = (*mounts, "--env=PYTHONPATH=/sparkbuild", f"--env=SCRIPT={script}")
+    assert in_image(built["image"], 'python -c "$SCRIPT"', *options).endswith("\n2")

@@ -15,7 +15,7 @@ import triton
 
 from ..jobs import GIB, available_memory
 from . import compiling, halving, say
-from .experts import batches_of, default_tile
+from .experts import batches_of, default_tile, fused_moe
 from .halving import FULL_EFFORT, Trial
 from .tiles import SHARED_MEMORY, Layer, Tile
 
@@ -43,22 +43,25 @@ class Tuner:
         with self._journal.open("a") as journal:
             journal.write(f"\n{json.dumps([*trial, effort, seconds])}")
 
+    def _seconds(self, trial: Trial, effort: int) -> float:
+        batch = self.batch(trial[0])
+        try:
+            return batch.seconds(batch.with_triton(trial[1]), effort)
+        except torch.OutOfMemoryError:
+            raise
+        except (triton.TritonError, RuntimeError):
+            self._note(trial, effort, inf)
+            torch.cuda.synchronize()  # If the tile has ruined CUDA, the next run passes it by.
+            return inf
+
     def measure(self, trials: Sequence[Trial], effort: int) -> dict[Trial, float]:
         """The compilers work ahead, while the GPU times what they have finished."""
         new = [trial for trial in trials if (trial, effort) not in self.known]
         compiled = [self._compilers.submit(_compiles, self.layer, *trial) for trial in new]
         for done, (trial, shared) in enumerate(zip(new, compiled, strict=True)):
-            batch, fits = self.batch(trial[0]), (shared.result() or inf) <= self._limit
-            say(progress=f"batch {batch.size}, {done + 1} of {len(new)} tiles in this round")
-            try:
-                seconds = batch.seconds(batch.with_triton(trial[1]), effort) if fits else inf
-            except triton.OutOfResources:
-                seconds = inf
-            except RuntimeError as error:
-                if "out of memory" not in str(error):
-                    self._note(trial, effort, inf)  # CUDA is lost; the next run passes it by.
-                raise
-            self._note(trial, effort, seconds)
+            say(progress=f"batch {trial[0]}, {done + 1} of {len(new)} tiles in this round")
+            fits = (shared.result() or 0) <= self._limit
+            self._note(trial, effort, self._seconds(trial, effort) if fits else inf)
         return {trial: self.known[trial, effort] for trial in trials}
 
     def _first_right(self, size: int, ranked: Sequence[Tile]) -> Tile:
@@ -106,6 +109,7 @@ class Tuner:
 def tuner_for(layer: Layer, journal: Path) -> Iterator[Tuner]:
     major, minor = torch.cuda.get_device_capability()
     count = max(1, min(len(os.sched_getaffinity(0)) - 1, available_memory() // (3 * GIB)))
+    fused_moe()
     # Forked, because importing vLLM again would take longer than most of the search.
     compilers = ProcessPoolExecutor(
         count, multiprocessing.get_context("fork"), compiling.use_no_gpu, (10 * major + minor,)
