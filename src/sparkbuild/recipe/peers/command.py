@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from sparkbuild.recipe import vllm_flags
 from sparkbuild.recipe.document import Node, Place
@@ -100,7 +100,7 @@ def use_ray(draft: Draft, place: Place) -> None:
 
 
 def set_model(draft: Draft, word: Word) -> None:
-    name = word.text
+    name = re.sub("^~(?=/)", lambda _: str(Path.home()), word.text)
     if cached := SNAPSHOT.fullmatch(name):
         name = f"{cached[1]}/{cached[2]}"
         draft.put((*ARGS, "revision"), text_at(word.place, cached[3]))
