@@ -6,8 +6,8 @@ import pytest
 from support import LOCK, ROOT, cli, cli_json, write, write_mod, write_recipe
 
 from sparkbuild.image.plan import changed_inputs, make_plan
-from sparkbuild.recipe import catalog
 from sparkbuild.image.stages import checkpoints
+from sparkbuild.recipe import catalog
 from sparkbuild.recipe.loader import load_recipe
 
 MOE_CONFIG = "E=256,N=1024,device_name=NVIDIA_GB10,dtype=fp8_w8a8.json"

@@ -118,7 +118,7 @@ def test_the_kernel_benchmark_compiles_in_the_image(built):
     script = """
 import ctypes, pathlib
 from inside.tuning import gemms
-gemms.units = lambda every=gemms.units(): {"mxfp8_dense": every["mxfp8_dense"]}
+gemms.units = lambda every=gemms.units(): {"mxfp8_dense": every["mxfp8_dense_128x128"]}
 [library] = gemms.compiled(pathlib.Path("/sparkbuild"), "sm_121f", pathlib.Path("/tmp/own"))
 names = [name for name, _ in gemms.block_scaled.kernels(str(library))]
 print(sum(hasattr(ctypes.CDLL(library), name + "_timed") for name in names))

@@ -27,17 +27,18 @@ MOST_SECONDS = 1  # For the repeats of one problem.
 
 
 def units() -> dict[str, str]:
-    """Each one's source, by its name."""
-    lines = {
-        f"{form}_{kind}": "".join(
-            f"SPARKBUILD_GEMM({form}, {kind}, cooperative, {tile}, {k}, bf16)\n"
-            for tile, k in product(TILES[form], (64, 128))
+    """Each one's source, by its name. One for each tile keeps a compiler's memory down."""
+    return {
+        f"{form}_{kind}_{tile.replace(', ', 'x')}": (
+            '#include "block_scaled_gemm.cuh"\nnamespace sparkbuild {\n'
+            + "".join(
+                f"SPARKBUILD_GEMM({form}, {kind}, cooperative, {tile}, {k}, bf16)\n"
+                for k in (64, 128)
+            )
+            + "}\n"
         )
         for form, kind in product(TILES, ("dense", "grouped"))
-    }
-    return {
-        name: f'#include "block_scaled_gemm.cuh"\nnamespace sparkbuild {{\n{text}}}\n'
-        for name, text in lines.items()
+        for tile in TILES[form]
     }
 
 
