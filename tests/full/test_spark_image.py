@@ -25,7 +25,7 @@ def test_it_is_arm64_verified_tagged_and_under_ten_gigabytes(built, facts):
     image = inspect("sparkbuild:qwen35-122b")
     assert (image["Id"], image["Architecture"]) == (built["id"], "arm64")
     assert built["verification"]["passed"]
-    assert len(facts) == 12
+    assert len(facts) == 13
     assert image["Size"] <= 10e9
 
 
