@@ -185,7 +185,7 @@ def test_an_image_that_fails_verification_gets_no_real_tag(tmp_path):
     assert our_tags() - before == {failed["image"]}
     assert failed["image"].endswith("-unverified")
     passed = {check["name"] for check in failed["verification"]["checks"] if check["passed"]}
-    assert passed == {"platform", "records", "versions", "patches"}
+    assert passed == {"platform", "records", "versions", "patches", "modules"}
     assert docker("ps", "--all", "--quiet", "--filter=label=sparkbuild.scratch") == ""
 
 
