@@ -17,7 +17,8 @@ from sparkbuild.trees.fetching import locked_trees
 def current_lock(recipe: Recipe) -> Path | None:
     with suppress(LockError):
         path, lock = recipe.locked
-        if all(tree.is_current() for tree in locked_trees(recipe, lock).values()):
+        by_project = {tree.project: tree for tree in locked_trees(recipe, lock).values()}
+        if all(tree.is_current() for tree in by_project.values()):
             return path
     return None
 

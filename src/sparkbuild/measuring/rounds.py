@@ -49,7 +49,7 @@ def describe(entrant: Entrant, deployment: Deployment) -> Contender:
 
 
 def reach(deployment: Deployment, moe: Sequence[str], kernels: str, workload: Workload) -> str:
-    chosen = {name.upper().replace(" ", "_") for name in moe}
+    chosen = {*map(running.backend_name, moe)}
     never = "never reaches the patched kernels"
     if deployment.recipe.is_twin:
         return ""

@@ -106,7 +106,7 @@ def _start(deployment: Deployment, survey: Survey, launch: str) -> list[Member]:
     ]
 
 
-def _plain(backend: str) -> str:
+def backend_name(backend: str) -> str:
     """vLLM writes both FLASHINFER_CUTLASS and FlashInfer CUTLASS."""
     return backend.upper().replace(" ", "_")
 
@@ -229,7 +229,7 @@ class Server:
             for member in (spoke or self.members[:1]) if allowed else ():
                 chosen = member.log.backends.get(kind, [])
                 # A draft model or a vision tower may use a second one.
-                if not {*map(_plain, chosen)} & {*map(_plain, allowed)}:
+                if not {*map(backend_name, chosen)} & {*map(backend_name, allowed)}:
                     found = f"chose {', '.join(chosen)}" if chosen else "did not say what it chose"
                     raise VerificationError(
                         f"the recipe expects the {kind} backend {' or '.join(allowed)}, and vLLM "
