@@ -1,3 +1,68 @@
-from sparkbuild.cli import main
+"""The process: its settings, its signals, and the one handler of errors."""
 
-main()
+import errno
+import gc
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sparkbuild import terminal
+from sparkbuild.errors import INTERRUPTED, HostError, SparkbuildError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
+
+@contextmanager
+def _file_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some disk space" if full else "Check that path and its permissions"
+        raise HostError(str(error), f"{remedy}, then try again.") from None
+
+
+def _ignore_stop_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _interrupt(*_: object) -> None:
+    """Once only: a second signal would cut short the removal of containers and partial files."""
+    _ignore_stop_signals()
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    # Most commands spend their time importing, which makes many objects and no garbage.
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    os.environ.setdefault(
+        "PYDANTIC_DISABLE_PLUGINS", "1"
+    )  # It would read every package's metadata.
+    # A recipe that we print is UTF-8, whatever the locale.
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, _interrupt)
+        with _file_errors_explained():
+            from sparkbuild import cli
+
+            cli.run(sys.argv[1:])
+    except SparkbuildError as error:
+        if "--json" in sys.argv and not terminal.printed_json:
+            terminal.result_json(error.as_json())
+        terminal.error(error)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    finally:
+        _ignore_stop_signals()
+        gc.freeze()  # Or Python would look for garbage once more on its way out.
+
+
+if __name__ == "__main__":
+    main()

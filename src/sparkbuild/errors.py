@@ -1,4 +1,4 @@
-"""Every way in which a command fails, with its exit code. `cli.main` is the one handler."""
+"""Every way in which a command fails, with its exit code. `__main__` is the one handler."""
 
 import difflib
 from collections.abc import Iterable

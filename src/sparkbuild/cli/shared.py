@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 SPARK = "linux/arm64"
 
-# These work with no value, which typer cannot express, so `main` supplies one.
+# These work with no value, which typer cannot express, so `run` supplies one.
 BARE_VALUES = {"--copy-to": "+", "-c": "+", "--nccl-debug": "INFO"}
 
 Recipe = Annotated[str, typer.Option("--recipe", "-r", help="A shipped recipe's name, or a file.")]

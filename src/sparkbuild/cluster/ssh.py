@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from sparkbuild import process
 from sparkbuild.errors import UsageError
+from sparkbuild.node.links import is_own_address
 
 HERE = "localhost"
 MOST_NODES = 64
@@ -39,8 +40,6 @@ def parse_hosts(lists: Sequence[str]) -> list[str]:
 
 def is_this_machine(host: str) -> bool:
     """Whether ssh would only lead back here, as this same user."""
-    from sparkbuild.node.facts import is_own_address
-
     if host == HERE:
         return True
     lines = process.capture(["ssh", "-G", "-T", "--", host])[1].splitlines()

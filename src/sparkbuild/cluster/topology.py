@@ -7,7 +7,7 @@ from ipaddress import IPv4Interface, IPv4Network
 from itertools import combinations
 
 from sparkbuild.errors import PrerequisiteError
-from sparkbuild.node.facts import Interface
+from sparkbuild.node.links import Interface
 
 Interfaces = Mapping[str, Sequence[Interface]]  # By host.
 Subnet = dict[str, tuple[Interface, str]]  # By host: its interface and address there.

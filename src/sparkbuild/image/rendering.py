@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -36,10 +37,23 @@ class Rendering:
     files_by_input: dict[str, Files]
 
 
+class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
+    """Compiling takes longer than the rest of a plan. A read-only home does without this."""
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        with suppress(OSError):
+            Path(self.directory).mkdir(parents=True, exist_ok=True)
+            super().dump_bytecode(bucket)
+
+
 @cache
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.from_string(Path(__file__).with_name("Dockerfile.j2").read_text())
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        bytecode_cache=_CompiledTemplates(str(paths.cache() / "templates" / jinja2.__version__)),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    ).get_template("Dockerfile.j2")
 
 
 def _steps(**values: object) -> Files:

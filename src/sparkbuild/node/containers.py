@@ -9,40 +9,17 @@ import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 from urllib.parse import urlsplit
 
 from sparkbuild.node import NodeError, agent, docker
+from sparkbuild.node.labels import DETAILS_LABEL, LABEL, Container
 from sparkbuild.node.runtime.supervise import ENDED, ENDED_FILE, STARTED, STOPPED
 
-LABEL = "sparkbuild.deployment"
-DETAILS_LABEL = "sparkbuild.details"
 KEY_VARIABLE = "VLLM_API_KEY"
 OVER = ("created", "exited", "dead")  # The states in which a container holds nothing.
 SHORTEST_SECRET = 8
 LONGEST_LINE = 1 << 20
-
-
-class Details(TypedDict):
-    """What a container's label says of its deployment."""
-
-    launch: str  # Two machines may each have a deployment of one name.
-    recipe: str
-    model: str
-    url: str
-    nodes: list[str]
-    rank: int
-    ports: list[int]
-    utilization: float
-    secrets: list[str]  # The variables' names.
-
-
-class Container(TypedDict):
-    id: str
-    deployment: str
-    image: str
-    state: str
-    details: Details
 
 
 def _is_held(found: dict[str, Any]) -> bool:

@@ -6,11 +6,12 @@ import os
 import shutil
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
 from sparkbuild.node import NodeError, containers, docker, folders, layers, models
+from sparkbuild.node.labels import Container
+from sparkbuild.node.links import Interface, is_own_address
 
 CAP_SYS_RESOURCE = 24
 HOOKS = ("nvidia-container-runtime-hook", "nvidia-cdi-hook")
@@ -37,13 +38,6 @@ class Memory(TypedDict):
     free: int
 
 
-class Interface(TypedDict):
-    name: str
-    addresses: list[str]  # IPv4, with the prefix length
-    mtu: int
-    rdma: str | None  # Its RoCE device, if that is active.
-
-
 class Disk(TypedDict):
     folder: str
     device: int
@@ -59,7 +53,7 @@ class Facts(TypedDict):
     memory: Memory
     interfaces: list[Interface]
     disks: dict[str, Disk]
-    containers: list[containers.Container]
+    containers: list[Container]
     image: layers.Image | None
     models: list[models.Copy]
     taken_ports: list[int]
@@ -147,13 +141,6 @@ def _anyone_may_raise_limits() -> bool:
     """Inside a sandbox, not even root may."""
     bounds = Path("/proc/self/status").read_text().partition("CapBnd:")[2].split()[0]
     return bool(int(bounds, 16) >> CAP_SYS_RESOURCE & 1)
-
-
-def is_own_address(host: str) -> bool:
-    with suppress(OSError), socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as s:
-        s.bind((host, 0))
-        return True
-    return False
 
 
 def gather(

@@ -1,6 +1,5 @@
 """Following `extends`: maps merge, lists replace, null removes."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from sparkbuild.errors import Problem, RecipeError, UsageError
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.document import Node, add_item
+from sparkbuild.recipe.model import package_name
 from sparkbuild.recipe.origins import KINDS, PROJECTS
 
 MOST_ANCESTORS = 32
@@ -41,7 +41,7 @@ def _spelling(key: str, section: tuple[str, ...]) -> str:
     if section == ARGS:
         flag, dot, field = key.lstrip("-\u2013\u2014").partition(".")
         return flag.replace("_", "-") + dot + field
-    return re.sub(r"[-_.]+", "-", key).lower() if section == ("build", "packages") else key
+    return package_name(key) if section == ("build", "packages") else key
 
 
 def _merge(

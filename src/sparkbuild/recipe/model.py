@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
-from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 from pydantic.json_schema import WithJsonSchema
@@ -74,6 +73,12 @@ def _module(name: str) -> str:
     raise mistake(f"{name} is not a module that can be compiled ahead", did_you_mean(name, known))
 
 
+def package_name(name: str) -> str:
+    from packaging.utils import canonicalize_name  # Slow to import, and few recipes name one.
+
+    return canonicalize_name(name)
+
+
 def _matching(pattern: str, what: str, example: str) -> AfterValidator:
     def validate(value: str) -> str:
         if not re.fullmatch(pattern, value, re.ASCII):
@@ -94,7 +99,7 @@ Reference = Annotated[str, _matching(IMAGE_REFERENCE, "an image's name", "debian
 PackageName = Annotated[
     str,
     _matching(r"[^\W_]([\w.-]*[^\W_])?", "a package's name", "nvidia-nccl-cu13"),
-    AfterValidator(lambda name: canonicalize_name(name)),
+    AfterValidator(package_name),
 ]
 ModelName = Annotated[
     str,
@@ -114,7 +119,7 @@ PullRequests = Annotated[Names, WithJsonSchema({"type": ["integer", "string", "a
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class Pins(Strict):

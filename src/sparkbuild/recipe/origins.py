@@ -20,7 +20,7 @@ SHAPES = "Write a version, {git: URL, ref: REF}, {url: URL} or {path: FOLDER}."
 
 
 class Origin(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     git: str = Field("", description="A repository's URL or folder")
     ref: str = Field("", description="Its branch, tag or commit. Default: its HEAD")

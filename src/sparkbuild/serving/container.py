@@ -13,8 +13,8 @@ from sparkbuild.cluster.topology import Link
 from sparkbuild.errors import UsageError
 from sparkbuild.image.plan import fingerprint, kernel_cache_name
 from sparkbuild.inside import layout
-from sparkbuild.node.containers import DETAILS_LABEL, LABEL, Details
 from sparkbuild.node.folders import MODULES, Account
+from sparkbuild.node.labels import DETAILS_LABEL, LABEL, Details
 from sparkbuild.node.models import Copy
 from sparkbuild.serving import arguments
 from sparkbuild.serving.deployment import IN_GIB, Deployment

@@ -9,7 +9,7 @@ from sparkbuild.cluster import remembered, ssh
 from sparkbuild.cluster.connection import Node, connected
 from sparkbuild.errors import HostError, UsageError, did_you_mean
 from sparkbuild.node import containers
-from sparkbuild.node.containers import Container
+from sparkbuild.node.labels import Container, Details
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Found:
     members: list[tuple[Node, Container]]  # By rank.
 
     @property
-    def details(self) -> containers.Details:
+    def details(self) -> Details:
         return self.members[0][1]["details"]
 
     @property

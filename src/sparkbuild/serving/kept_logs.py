@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 from sparkbuild import paths, terminal
 from sparkbuild.cluster.connection import Node, results
 from sparkbuild.node import containers
-from sparkbuild.node.containers import Container
+from sparkbuild.node.labels import Container
 
 KEPT_RUNS = 10  # For each name.
 MOST_BYTES = 200 << 20  # For each node of a run, in each of two files.

@@ -1,0 +1,28 @@
+"""What a server's container says of itself. Deployments are found by these labels alone."""
+
+from typing import TypedDict
+
+LABEL = "sparkbuild.deployment"
+DETAILS_LABEL = "sparkbuild.details"
+
+
+class Details(TypedDict):
+    """What a container's label says of its deployment."""
+
+    launch: str  # Two machines may each have a deployment of one name.
+    recipe: str
+    model: str
+    url: str
+    nodes: list[str]
+    rank: int
+    ports: list[int]
+    utilization: float
+    secrets: list[str]  # The variables' names.
+
+
+class Container(TypedDict):
+    id: str
+    deployment: str
+    image: str
+    state: str
+    details: Details
