@@ -158,6 +158,11 @@ RUN --mount=from=wheels-cuda-arm64,source=/etc/debian_version,target=/after \
     sh /sparkbuild/inside/with-network \
         python3 -B -m inside.install_wheels arm64 /sparkbuild/triton-arm64.txt
 FROM wheels-triton-arm64 AS bytecode-triton
+RUN --mount=type=secret,id=settings --mount=type=secret,id=netrc --mount=type=secret,id=ca,mode=0444 \
+    --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
+    --mount=source=src/sparkbuild/inside/install-debs,target=/sparkbuild/inside/install-debs \
+    sh /sparkbuild/inside/with-network sh /sparkbuild/inside/install-debs install binutils-aarch64-linux-gnu \
+    && aarch64-linux-gnu-strip --strip-debug /usr/local/lib/python3.13/dist-packages/triton/_C/libtriton.so
 RUN --mount=source=src/sparkbuild/inside/layout.py,target=/sparkbuild/inside/layout.py \
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/inside/compile_bytecode.py \
     cd /sparkbuild && python3 -B -m inside.compile_bytecode

@@ -21,12 +21,12 @@ def facts(built):
     return {check["name"]: check["facts"] for check in built["verification"]["checks"]}
 
 
-def test_it_is_arm64_verified_tagged_and_under_ten_gigabytes(built, facts):
+def test_it_is_arm64_verified_tagged_and_under_nine_gigabytes(built, facts):
     image = inspect("sparkbuild:qwen35-122b")
     assert (image["Id"], image["Architecture"]) == (built["id"], "arm64")
     assert built["verification"]["passed"]
-    assert len(facts) == 13
-    assert image["Size"] <= 10e9
+    assert len(facts) == 14
+    assert image["Size"] <= 9e9
 
 
 def test_our_kernels_are_sm_121f_with_tensor_core_instructions(facts):

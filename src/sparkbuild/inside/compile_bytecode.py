@@ -2,17 +2,24 @@
 
 import compileall
 import re
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from .layout import SITE
 
-# Tests, and big collections from which a server imports a handful of files at most.
+# Tests, tools, and big collections from which a server imports a handful of files at most.
 RARELY_IMPORTED = re.compile(
-    r"/(tests?|3rdparty|examples|numba|tilelang)/|/torch/testing/_internal/|/cudnn/\w+/"
+    r"/(tests?|3rdparty|examples|samples|numba|tilelang)/|/torch/testing/_internal/|/cudnn/\w+/"
+    r"|-packages/(pip|tokenspeed\w*|sentry_sdk|dns|z3|supervisor|fastapi_cloud_cli)/"
+    r"|/sympy/(physics|parsing|combinatorics|stats|vector)/"
     r"|/transformers/models/(?!auto/)\w+/(?!__init__|configuration_)"
-    r"|/vllm/(models/\w+|model_executor/models)/|/(anthropic|openai)/resources/|/pygments/lexers/"
+    r"|/vllm/(models/\w+|model_executor/models|third_party/\w+|vllm_flash_attn/cute)/"
+    r"|/(anthropic|openai)/resources/|/pygments/lexers/"
     r"|/flashinfer/(data|experimental|moe_ep|prims_ts|attention/\w+|fused_moe/\w+)/"
 )
 
 if __name__ == "__main__":
-    # Wheels hold templates that are not valid Python, so failures are not errors.
-    compileall.compile_dir(SITE, rx=RARELY_IMPORTED, quiet=2, workers=0)
+    files = [file for file in map(str, SITE.rglob("*.py")) if not RARELY_IMPORTED.search(file)]
+    with ProcessPoolExecutor() as pool:
+        # Wheels hold templates that are not valid Python, so failures are not errors.
+        list(pool.map(partial(compileall.compile_file, quiet=2), files, chunksize=32))

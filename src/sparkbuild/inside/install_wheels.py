@@ -1,17 +1,11 @@
 """install_wheels ARCHITECTURE REQUIREMENTS: install one layer's wheels, for any architecture."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from .layout import SITE, python_platform, triplet
-
-# No program in the image links or loads these.
-UNUSED = (
-    "triton/backends/nvidia/lib/cupti*/*.a",
-    "nvidia/cu*/lib/libnvrtc*.alt.so.*",
-    "nvidia/cu*/lib/libcusolverMg.so.*",
-)
+from .layout import SITE, UNUSED, python_platform, triplet
 
 
 def complete_toolkit(architecture: str) -> None:
@@ -41,8 +35,8 @@ def main(architecture: str, requirements: str) -> None:
     if status := subprocess.call(command):
         sys.exit(status)
     for pattern in UNUSED:
-        for path in SITE.glob(pattern):
-            path.unlink()
+        for path in list(SITE.glob(pattern)):
+            (shutil.rmtree if path.is_dir() else Path.unlink)(path)
     complete_toolkit(architecture)
 
 

@@ -27,6 +27,17 @@ LAYERS = {
     "engines": r".*",
 }
 
+# What the wheels hold and a Spark cannot use, as patterns under SITE.
+UNUSED = (
+    "triton/backends/nvidia/lib/cupti*/*.a",
+    "nvidia/cu*/lib/libnvrtc*.alt.so.*",
+    "nvidia/cu*/lib/libcusolverMg.so.*",
+    # For AMD's GPUs. TileLang warns if the folder itself is gone.
+    "tokenspeed_triton/backends/amd/lib/libtriton_amd_codegen.so",
+    "tilelang/3rdparty/composable_kernel/include/*",
+    "tilelang/3rdparty/composable_kernel/library",
+)
+
 # Each tree that patches apply to, as a folder of SITE. vLLM's CUTLASS exists only while compiling.
 INSTALLED_TREES = {
     "vllm": ".",

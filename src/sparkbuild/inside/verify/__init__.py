@@ -17,7 +17,7 @@ GROUPS = (
     ),
     ("torch", "ops", "gate"),
     ("flashinfer", "modules"),
-    ("tiles",),
+    ("trimmed", "tiles"),
 )
 EXPECTED = Path("/sparkbuild/expected.json")
 RESULT_PREFIX = "sparkbuild-check "

@@ -7,7 +7,18 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import RESULT_PREFIX, binaries, compilers, contents, fake_gpu, image, loading, modules, tiles
+from . import (
+    RESULT_PREFIX,
+    binaries,
+    compilers,
+    contents,
+    fake_gpu,
+    image,
+    loading,
+    modules,
+    tiles,
+    trimming,
+)
 
 STRANGER = 54321
 CHECKS: dict[str, Callable[[], image.Found]] = {
@@ -24,6 +35,7 @@ CHECKS: dict[str, Callable[[], image.Found]] = {
     "gate": loading.gate,
     "flashinfer": compilers.flashinfer,
     "modules": modules.modules,
+    "trimmed": trimming.trimmed,
     "tiles": tiles.tiles,
     "cute-dsl": compilers.cute_dsl,
 }

@@ -1,0 +1,48 @@
+"""The check that nothing needed went when the wheels were trimmed."""
+
+import re
+from fnmatch import fnmatch
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..layout import SITE, UNUSED
+from . import image
+from .image import Found, require, require_none
+
+TRITONS = ("triton", "tokenspeed_triton")
+
+
+def _kernel() -> None:
+    pass
+
+
+def _needs_removed(libraries: list[str]) -> list[str]:
+    removed = [name for pattern in UNUSED if ".so" in (name := Path(pattern).name)]
+    # Given one file only, readelf would not name it.
+    listing = image.run("readelf", "--dynamic", *libraries, "/bin/sh")
+    return [
+        f"{section.splitlines()[0]} needs {needed}, which was removed"
+        for section in listing.split("\nFile: ")
+        for needed in re.findall(r"\(NEEDED\).*\[(.+)\]", section)
+        if any(fnmatch(needed, pattern) for pattern in removed)
+    ]
+
+
+def _is_elf(path: str) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(4) == b"\x7fELF"
+
+
+def trimmed() -> Found:
+    found = image.run("find", SITE, "-type", "f", "-name", "*.so*").splitlines()
+    libraries = [*filter(_is_elf, found)]
+    require_none(_needs_removed(libraries))
+    compilers = [*filter(find_spec, TRITONS)]
+    require(compilers, "Triton is missing")
+    for triton in map(import_module, compilers):
+        source = triton.compiler.ASTSource(triton.jit(_kernel), signature={})
+        target = triton.backends.compiler.GPUTarget("cuda", image.capability(), 32)
+        require(triton.compile(source, target).asm["cubin"], f"{triton.__name__} made no code")
+    summary = f"none of {len(libraries)} libraries needs a removed one; {' and '.join(compilers)}"
+    return f"{summary} compiled a kernel for sm_{image.capability()}", {}
