@@ -18,7 +18,7 @@ from sparkbuild.errors import SparkbuildError
 from sparkbuild.recipe import loader
 from sparkbuild.recipe.writing import as_data, as_yaml
 from sparkbuild.serving.container import server_command
-from sparkbuild.serving.deployment import decide
+from sparkbuild.serving.deciding import decide
 from sparkbuild.serving.options import Options
 
 pytestmark = pytest.mark.usefixtures("no_engine", "new_home")

@@ -21,7 +21,7 @@ from sparkbuild.measuring.statistics import FASTER, NO_DIFFERENCE, order
 from sparkbuild.recipe import writing
 from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.serving import arguments
-from sparkbuild.serving.deployment import decide
+from sparkbuild.serving.deciding import decide
 from sparkbuild.serving.options import Options
 
 pytestmark = pytest.mark.usefixtures("no_engine", "new_home")

@@ -39,9 +39,8 @@ def _interrupt(*_: object) -> None:
 def main() -> None:
     # Most commands spend their time importing, which makes many objects and no garbage.
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-    os.environ.setdefault(
-        "PYDANTIC_DISABLE_PLUGINS", "1"
-    )  # It would read every package's metadata.
+    # To find plugins, pydantic would read the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     # A recipe that we print is UTF-8, whatever the locale.
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:

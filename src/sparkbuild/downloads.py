@@ -1,4 +1,4 @@
-"""Files from the user's package index, kept in the cache by hash."""
+"""Downloads: files from the user's package index, kept in the cache by hash, and plain URLs."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -36,6 +36,18 @@ def cached(locked: Mapping[str, str], network: Network) -> Path:
         with _explained(locked["file"], network), paths.replacing(target) as partial:
             fetch.fetch(locked, partial, network.variables())
     return target
+
+
+def chunks(url: str, network: Network, timeout: float = 120) -> Iterator[bytes]:
+    import requests
+
+    verify = str(network.ca_bundle or "") or True
+    try:
+        with requests.get(url, stream=True, timeout=timeout, verify=verify) as answer:
+            answer.raise_for_status()
+            yield from answer.iter_content(1 << 20)
+    except requests.RequestException as error:
+        raise HostError(f"cannot download {url}: {error}", "Check the URL and network.") from None
 
 
 def identify(name: str, version: str, suffix: str, network: Network) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import io
 import os
 import tarfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -50,6 +50,13 @@ def _events(transfer: Callable[..., Iterator[Event]]) -> Iterator[Event]:
         yield from transfer(stream=True, decode=True)
     except APIError as error:
         yield {"error": str(error.explanation)}
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[str]:
+    pending = b""
+    for chunk in chunks:
+        *lines, pending = (pending + chunk).split(b"\n")
+        yield from (line.decode(errors="replace") for line in lines)
 
 
 class Engine:
@@ -167,8 +174,8 @@ class Engine:
     @contextmanager
     def container(
         self, image: Image, command: Sequence[str], files: Mapping[str, bytes]
-    ) -> Iterator[str]:
-        """A started container, with these files added and no network, until the block ends."""
+    ) -> Iterator[Iterator[str]]:
+        """The lines of a container that has these files and no network, and does not stay."""
         archive = io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w") as tar:
             for name, content in files.items():
@@ -182,22 +189,24 @@ class Engine:
             platform=image.platform,
             labels={SCRATCH_LABEL: ""},
             use_config_proxy=False,
-            host_config=self._api.create_host_config(network_mode="none"),
+            host_config=self._api.create_host_config(network_mode="none", auto_remove=True),
         )
         try:
             self._api.put_archive(created["Id"], "/", archive.getvalue())
+            output = self._api.attach(created["Id"], stream=True)
             self._api.start(created["Id"])
-            yield created["Id"]
+            yield _lines(output)
         finally:
-            with suppress(NotFound):
-                self._api.remove_container(created["Id"], force=True)
+            self._remove_container(created["Id"])
 
-    def output(self, container: str) -> Iterator[str]:
-        """The container's lines as they come, until it exits."""
-        pending = b""
-        for chunk in self._api.attach(container, stream=True, logs=True):
-            *lines, pending = (pending + chunk).split(b"\n")
-            yield from (line.decode(errors="replace") for line in lines)
+    def _remove_container(self, container: str) -> None:
+        with suppress(NotFound):
+            try:
+                self._api.remove_container(container, force=True)
+            except APIError as error:
+                if error.status_code != 409:  # The engine is at it already.
+                    raise
+                self._api.wait(container, condition="removed")
 
     def remove_scratch_containers(self) -> None:
         """Those that a killed run left behind."""

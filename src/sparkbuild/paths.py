@@ -1,11 +1,11 @@
-"""Where sparkbuild's shipped data, cache and state are."""
+"""Where sparkbuild's shipped data, cache and state are, and how to write there."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from sparkbuild.node import folders
+from sparkbuild.node.folders import cache, state
+from sparkbuild.node.storage import replacing, scratch, write
+
+__all__ = ["cache", "replacing", "scratch", "state", "write"]
 
 PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (PACKAGE / "data").is_dir()
@@ -13,21 +13,6 @@ INSTALLED = (PACKAGE / "data").is_dir()
 DATA = PACKAGE / "data" if INSTALLED else PACKAGE.parents[1]
 
 
-def cache() -> Path:
-    return folders.cache()
-
-
-def state() -> Path:
-    return folders.state()
-
-
-@contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """A path to write, which becomes `target` only if the block finishes."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        yield partial
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+def is_unused(folder: Path) -> bool:
+    """Whether results can go there without mixing with other files."""
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))

@@ -1,12 +1,17 @@
 """The one module that starts processes on the host."""
 
+import ctypes
 import os
 import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from sparkbuild.errors import PrerequisiteError
+
+PR_SET_PDEATHSIG = 1
 
 
 def require(program: str) -> None:
@@ -14,8 +19,18 @@ def require(program: str) -> None:
         raise PrerequisiteError(f"{program} is not installed", f"Install {program} and try again.")
 
 
+def _interrupted_when_we_die() -> Callable[[], object] | None:
+    """Or a build would go on in the engine after we were killed."""
+    if sys.platform != "linux":
+        return None
+    return partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGINT)
+
+
 def stream(
-    command: Sequence[str], on_line: Callable[[str], None], env: Mapping[str, str] | None = None
+    command: Sequence[str],
+    on_line: Callable[[str], None],
+    env: Mapping[str, str] | None = None,
+    stderr: int | None = subprocess.STDOUT,
 ) -> int:
     """Run a command, pass on each line of its output, and return its exit status."""
     require(command[0])
@@ -24,9 +39,10 @@ def stream(
         env={**os.environ, **(env or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+        stderr=stderr,
         encoding="utf-8",
         errors="replace",
+        preexec_fn=_interrupted_when_we_die(),
     ) as child:
         try:
             for line in child.stdout or ():

@@ -1,65 +1,68 @@
 """The command line: options and help only. Each command imports its code when it runs."""
 
-from collections.abc import Iterator
-from importlib import import_module
-from typing import Annotated
+from typing import Any
 
-import typer
-from typer.models import CommandInfo
+import click
 
 from sparkbuild import terminal
-from sparkbuild.cli.shared import BARE_VALUES
+from sparkbuild.cli import images, measuring, recipes, registries, servers
+from sparkbuild.cli.shared import command
+from sparkbuild.errors import UsageError
 
-GROUPS = ("recipes", "images", "servers", "registries", "measuring")
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        terminal.result(f"sparkbuild {version('sparkbuild')}")
-        raise typer.Exit
+NAME = "sparkbuild"
 
 
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
+@command(
+    "sparkbuild completion bash >> ~/.bashrc",
+    click.Argument(["shell"], type=click.Choice(["bash", "zsh", "fish"])),
+)
+def completion(shell: str) -> None:
+    """Print the script that completes commands, options and recipes in a shell."""
+    from click.shell_completion import get_completion_class
+
+    writer: Any = get_completion_class(shell)
+    terminal.result(writer(application, {}, NAME, "_SPARKBUILD_COMPLETE").source())
 
 
-def _commands() -> Iterator[CommandInfo]:
-    for group in GROUPS:
-        yield from import_module(f"{__name__}.{group}").app.registered_commands
+SECTIONS = {
+    "Recipes": recipes.COMMANDS,
+    "Images": images.COMMANDS,
+    "Serving": servers.COMMANDS,
+    "Publishing": registries.COMMANDS,
+    "Measuring": measuring.COMMANDS,
+    "Shell": [completion],
+}
 
 
-def application(command: str = "") -> typer.Typer:
-    """With only that command, if there is one of that name: preparing them all takes time."""
-    app = typer.Typer(
-        name="sparkbuild",
+class _InSections(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:10}", each.help or "") for each in commands])
+
+
+application = click.version_option(
+    None, "--version", package_name=NAME, message="%(prog)s %(version)s"
+)(
+    _InSections(
+        NAME,
+        [each for commands in SECTIONS.values() for each in commands],
         help="Build patched vLLM images for the DGX Spark, prove what is inside, and serve them.",
         epilog="Example: sparkbuild build --recipe qwen35-122b",
-        callback=_options,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={
+            "help_option_names": ["-h", "--help"],
+            "show_default": True,
+            "max_content_width": 100,
+        },
     )
-    named = (c for c in _commands() if command == (c.name or (c.callback and c.callback.__name__)))
-    app.registered_commands = [only] if (only := next(named, None)) else [*_commands()]
-    return app
-
-
-def _with_bare_values(words: list[str]) -> list[str]:
-    end = words.index("--") if "--" in words else len(words)
-    filled = []
-    for word, following in zip(words[:end], [*words[1:], "-"], strict=False):
-        filled += (
-            [word, BARE_VALUES[word]] if word in BARE_VALUES and following[:1] == "-" else [word]
-        )
-    return [*filled, *words[end:]]
+)
 
 
 def run(words: list[str]) -> None:
-    application(*words[:1])(_with_bare_values(words), prog_name="sparkbuild")
+    try:
+        application.main(words or ["--help"], NAME, standalone_mode=False)
+    except click.UsageError as error:
+        remedy = f"See '{error.ctx.command_path if error.ctx else NAME} --help'."
+        raise UsageError(error.format_message(), remedy) from None
+    except click.Abort:
+        raise KeyboardInterrupt from None

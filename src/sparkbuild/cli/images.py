@@ -1,137 +1,91 @@
 """The commands for images."""
 
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
-
-from sparkbuild import DEFAULT_RECIPE
 from sparkbuild.cli.shared import (
-    BARE_VALUES,
-    SPARK,
-    Base,
-    DryRun,
-    GpuArch,
-    Json,
-    ModsDir,
-    Network,
-    Platform,
-    Prebuild,
-    PullFrom,
-    PullRequests,
-    Recipe,
-    Ref,
-    Trust,
-    Verify,
-    VllmRepo,
-    flags_from,
+    ANY_PLATFORM,
+    BASE,
+    BUILD_FLAGS,
+    DRY_RUN,
+    JSON,
+    MODS_DIR,
+    NETWORK,
+    PATH,
+    PLATFORM,
+    PULL_FROM,
+    RECIPE,
+    TRUST,
+    VERIFY,
+    command,
+    flag,
+    option,
+    recipe_option,
+    with_flags,
 )
 
-app = typer.Typer()
+LAST_CLUSTER = "+"
 
 
-@app.command(epilog="Example: sparkbuild render -r qwen35-122b --context build-context")
-def render(
-    recipe: Recipe = DEFAULT_RECIPE,
-    platform: Platform = SPARK,
-    base: Base = None,
-    context: Annotated[
-        Path | None, typer.Option(help="Also write the whole build context to this new folder.")
-    ] = None,
-    json: Json = False,
-) -> None:
-    """Print the Dockerfile."""
-    from sparkbuild.commands.render import render
-
-    render(recipe, platform, base, context, json)
-
-
-@app.command(epilog="Example: sparkbuild build --recipe qwen35-122b")
-def build(
-    recipe: Recipe = DEFAULT_RECIPE,
-    platform: Platform = SPARK,
-    base: Base = None,
-    tag: Annotated[
-        list[str] | None,
-        typer.Option("--tag", "-t", help="One more name for the image; may be repeated."),
-    ] = None,
-    vllm_repo: VllmRepo = "",
-    vllm_ref: Ref = "",
-    flashinfer_ref: Ref = "",
-    apply_vllm_pr: PullRequests = None,
-    apply_flashinfer_pr: PullRequests = None,
-    gpu_arch: GpuArch = "",
-    prebuild: Prebuild = False,
-    mods_dir: ModsDir = None,
-    network: Network = None,
-    pull_from: PullFrom = None,
-    verify: Verify = True,
-    copy_to: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--copy-to", "-c", help="Also send it to these nodes; alone, to the last cluster."
-        ),
-    ] = None,
-    trust: Trust = False,
-    dry_run: DryRun = False,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild build --recipe qwen35-122b",
+    *(RECIPE, PLATFORM, BASE),
+    option("--tag -t extra_tags", "One more name for the image; may be repeated.", multiple=True),
+    *(*BUILD_FLAGS, MODS_DIR, NETWORK, PULL_FROM, VERIFY),
+    option(
+        "--copy-to -c",
+        "Also send it to these nodes; alone, to the last cluster.",
+        metavar="[NODES]",
+        multiple=True,
+        is_flag=False,
+        flag_value=LAST_CLUSTER,
+    ),
+    *(TRUST, DRY_RUN, JSON),
+)
+def build(copy_to: tuple[str, ...], **given: Any) -> None:
     """Build, verify and tag a recipe's image."""
     from sparkbuild.commands.build import build
 
-    hosts = None if copy_to == [BARE_VALUES["--copy-to"]] else copy_to or []
-    build(
-        recipe,
-        flags_from(locals()),
-        platform,
-        base,
-        tag or [],
-        network,
-        pull_from,
-        verify,
-        hosts,
-        trust,
-        dry_run,
-        json,
-    )
+    build(copy_to=None if copy_to == (LAST_CLUSTER,) else copy_to, **with_flags(given))
 
 
-@app.command(epilog="Example: sparkbuild verify -r qwen35-122b --only gate")
-def verify(
-    recipe: Annotated[
-        str | None, typer.Option("--recipe", "-r", help="A shipped recipe's name, or a file.")
-    ] = None,
-    platform: Annotated[str | None, typer.Option(help="linux/arm64 or linux/amd64.")] = None,
-    base: Base = None,
-    image: Annotated[
-        str | None, typer.Option(help="Verify this image: by what it carries, or against --recipe.")
-    ] = None,
-    only: Annotated[
-        list[str] | None, typer.Option(help="Run only this check; may be repeated.")
-    ] = None,
-    gpu: Annotated[
-        bool, typer.Option("--gpu", help="Also run our kernels on this machine's GPU.")
-    ] = False,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild verify -r qwen35-122b --only gate",
+    *(recipe_option("name"), ANY_PLATFORM, BASE),
+    option("--image chosen", "Verify this image: by what it carries, or against --recipe."),
+    option("--only", "Run only this check; may be repeated.", metavar="CHECK", multiple=True),
+    flag("--gpu", "Also run our kernels on this machine's GPU."),
+    JSON,
+)
+def verify(**given: Any) -> None:
     """Prove what an image holds. Only --gpu needs a GPU."""
     from sparkbuild.commands.verify import verify
 
-    verify(recipe, platform, base, image, only or [], gpu, json)
+    verify(**given)
 
 
-@app.command(epilog="Example: sparkbuild prune --cache")
-def prune(
-    cache: Annotated[
-        bool,
-        typer.Option(
-            "--cache", help="Also remove our build cache, downloads and unused kernel caches."
-        ),
-    ] = False,
-    dry_run: DryRun = False,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild render -r qwen35-122b --context build-context",
+    *(RECIPE, PLATFORM, BASE),
+    option("--context folder", "Also write the whole build context to this new folder.", type=PATH),
+    JSON,
+)
+def render(**given: Any) -> None:
+    """Print the Dockerfile."""
+    from sparkbuild.commands.render import render
+
+    render(**given)
+
+
+@command(
+    "sparkbuild prune --cache --dry-run",
+    flag("--cache", "Also remove our build cache, downloads and unused kernel caches."),
+    *(DRY_RUN, JSON),
+)
+def prune(**given: Any) -> None:
     """Remove our old images. Each recipe's last good one stays, and so does any in use."""
     from sparkbuild.commands.prune import prune
 
-    prune(cache, dry_run, json)
+    prune(**given)
+
+
+COMMANDS = [build, verify, render, prune]

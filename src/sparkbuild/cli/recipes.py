@@ -1,102 +1,105 @@
 """The commands for recipes and their locks."""
 
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 from sparkbuild import DEFAULT_RECIPE
-from sparkbuild.cli.shared import SPARK, Json, ModsDir, Network, Platform, Recipe, Summary, Trust
+from sparkbuild.cli.shared import (
+    JSON,
+    MODS_DIR,
+    NETWORK,
+    PLATFORM,
+    RECIPE,
+    RECIPES,
+    SUMMARY,
+    TRUST,
+    command,
+    complete_recipe,
+    flag,
+    option,
+)
 
-app = typer.Typer()
 
-Release = Annotated[
-    str | None,
-    typer.Option(metavar="VERSION", help="Try this release, or latest, instead of the locked one."),
-]
-
-
-@app.command(epilog="Example: sparkbuild recipes")
-def recipes(json: Json = False) -> None:
+@command("sparkbuild recipes", JSON)
+def recipes(as_json: bool) -> None:
     """List the shipped recipes, and whether each one's image is built."""
     from sparkbuild.commands.recipes import list_recipes
 
-    list_recipes(json)
+    list_recipes(as_json)
 
 
-@app.command(epilog="Example: sparkbuild check -r my-model.yaml")
-def check(
-    files: Annotated[
-        list[str] | None, typer.Argument(metavar="[RECIPE]...", show_default=False)
-    ] = None,
-    recipe: Annotated[
-        list[str] | None,
-        typer.Option("--recipe", "-r", help="A shipped recipe's name, or a file; may be repeated."),
-    ] = None,
-    mods_dir: ModsDir = None,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild check -r mine.yaml",
+    click.Argument(["files"], nargs=-1, metavar="[RECIPE]...", shell_complete=complete_recipe),
+    *(RECIPES, MODS_DIR, JSON),
+)
+def check(files: tuple[str, ...], recipe_names: tuple[str, ...], as_json: bool) -> None:
     """Find the mistakes in recipes, offline."""
     from sparkbuild.commands.recipes import check
 
-    check([*(recipe or ()), *(files or ())] or [DEFAULT_RECIPE], json)
+    check([*recipe_names, *files] or [DEFAULT_RECIPE], as_json)
 
 
-@app.command("import", epilog="Example: sparkbuild import their-recipe.yaml > mine.yaml")
-def import_(
-    file: Annotated[str, typer.Argument(help="Default: standard input.", show_default=False)] = "-",
-    mods_dir: ModsDir = None,
-    json: Json = False,
-) -> None:
-    """Print an eugr or sparkrun recipe, or a pasted command, as one of our recipes."""
+@command(
+    "sparkbuild import theirs.yaml > imported.yaml",
+    click.Argument(["file"], default="-", type=click.Path(readable=False)),
+    *(MODS_DIR, JSON),
+)
+def import_(file: str, as_json: bool) -> None:
+    """Print an eugr or sparkrun recipe, or a command on stdin, as one of our recipes."""
     from sparkbuild.commands.importing import import_recipe
 
-    import_recipe(file, json)
+    import_recipe(file, as_json)
 
 
-@app.command(epilog="Example: sparkbuild lock -r my-stack.yaml")
-def lock(
-    recipe: Recipe = DEFAULT_RECIPE,
-    upgrade: Annotated[
-        bool, typer.Option("--upgrade", help="Take the newest of everything that is not pinned.")
-    ] = False,
-    network: Network = None,
-    trust: Trust = False,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild lock -r mine.yaml",
+    RECIPE,
+    flag("--upgrade", "Take the newest of everything that is not pinned."),
+    *(NETWORK, TRUST, JSON),
+)
+def lock(**given: Any) -> None:
     """Resolve a recipe's pins, and record every input by hash."""
     from sparkbuild.commands.lock import lock
 
-    lock(recipe, upgrade, network, trust, json)
+    lock(**given)
 
 
-@app.command(epilog="Example: sparkbuild upgrade -r my-model.yaml --vllm 0.36.0")
-def upgrade(
-    recipe: Annotated[str, typer.Option("--recipe", "-r", help="Your recipe's file.")],
-    vllm: Annotated[str, typer.Option(metavar="VERSION", help="A release, or latest.")],
-    flashinfer: Annotated[
-        str | None, typer.Option(metavar="VERSION", help="Default: the one that this vLLM pins.")
-    ] = None,
-    network: Network = None,
-    trust: Trust = False,
-    json: Json = False,
-) -> None:
-    """Move a recipe to another vLLM, and say which patches, flags and variables no longer fit."""
+@command(
+    "sparkbuild upgrade -r mine.yaml --vllm 0.36.0",
+    option(
+        "--recipe -r name", "Your recipe's file.", type=click.Path(readable=False), required=True
+    ),
+    option("--vllm", "A release, or latest.", metavar="VERSION", required=True),
+    option("--flashinfer", "Default: the one that this vLLM pins.", metavar="VERSION"),
+    *(NETWORK, TRUST, JSON),
+)
+def upgrade(**given: Any) -> None:
+    """Move a recipe to another vLLM, and say what no longer fits."""
     from sparkbuild.commands.upgrade import upgrade
 
-    upgrade(recipe, vllm, flashinfer, network, trust, json)
+    upgrade(**given)
 
 
-@app.command(epilog="Example: sparkbuild patches -r qwen35-122b --vllm latest")
-def patches(
-    recipe: Recipe = DEFAULT_RECIPE,
-    platform: Platform = SPARK,
-    vllm: Release = None,
-    flashinfer: Release = None,
-    cutlass: Release = None,
-    summary: Summary = None,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild patches -r qwen35-122b --vllm latest",
+    *(RECIPE, PLATFORM),
+    *(
+        option(
+            f"--{project}",
+            "Try this release, or latest, and not the locked one.",
+            metavar="VERSION",
+        )
+        for project in ("vllm", "flashinfer", "cutlass")
+    ),
+    *(SUMMARY, JSON),
+)
+def patches(**given: Any) -> None:
     """Say of each patch: applies, already upstream, or conflicts."""
     from sparkbuild.commands.patches import patches
 
-    patches(recipe, platform, vllm, flashinfer, cutlass, summary, json)
+    patches(**given)
+
+
+COMMANDS = [recipes, check, import_, lock, upgrade, patches]

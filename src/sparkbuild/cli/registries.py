@@ -1,108 +1,71 @@
 """The commands for images in a registry."""
 
-from typing import Annotated, Literal
+from typing import Any
 
-import typer
+import click
 
 from sparkbuild import DEFAULT_RECIPE
 from sparkbuild.cli.shared import (
-    SPARK,
-    Base,
-    DryRun,
-    GpuArch,
-    Json,
-    ModsDir,
-    Network,
-    Platform,
-    Prebuild,
-    PullRequests,
-    Ref,
-    Summary,
-    Trust,
-    VllmRepo,
-    flags_from,
+    BASE,
+    BUILD_FLAGS,
+    DRY_RUN,
+    JSON,
+    MODS_DIR,
+    NETWORK,
+    PLATFORM,
+    RECIPES,
+    SUMMARY,
+    TRUST,
+    command,
+    option,
+    with_flags,
 )
 
-app = typer.Typer()
 
-
-@app.command(
-    epilog="Example: sparkbuild publish -r qwen35-122b --to registry.example.com/team/vllm"
+@command(
+    "sparkbuild publish -r qwen35-122b --to registry.example.com/team/vllm",
+    option("--to", "Where to publish.", metavar="REGISTRY/REPO", required=True),
+    *(RECIPES, PLATFORM, BASE),
+    option("--tag -t extra_tags", "One more readable tag; may be repeated.", multiple=True),
+    *(*BUILD_FLAGS, MODS_DIR, NETWORK),
+    option(
+        "--cache/--no-cache",
+        "Start a build from the layers that are published there.",
+        default=True,
+    ),
+    *(SUMMARY, TRUST, DRY_RUN, JSON),
 )
-def publish(
-    to: Annotated[str, typer.Option(metavar="REGISTRY/REPO", help="Where to publish.")],
-    recipe: Annotated[
-        list[str] | None,
-        typer.Option("--recipe", "-r", help="A shipped recipe's name, or a file; may be repeated."),
-    ] = None,
-    platform: Platform = SPARK,
-    base: Base = None,
-    tag: Annotated[
-        list[str] | None,
-        typer.Option("--tag", "-t", help="One more readable tag; may be repeated."),
-    ] = None,
-    vllm_repo: VllmRepo = "",
-    vllm_ref: Ref = "",
-    flashinfer_ref: Ref = "",
-    apply_vllm_pr: PullRequests = None,
-    apply_flashinfer_pr: PullRequests = None,
-    gpu_arch: GpuArch = "",
-    prebuild: Prebuild = False,
-    mods_dir: ModsDir = None,
-    network: Network = None,
-    cache: Annotated[
-        bool, typer.Option(help="Start a build from the layers that are published there.")
-    ] = True,
-    summary: Summary = None,
-    trust: Trust = False,
-    dry_run: DryRun = False,
-    json: Json = False,
-) -> None:
+def publish(recipe_names: tuple[str, ...], **given: Any) -> None:
     """Build and verify what the registry lacks, push it, then move the readable tags."""
     from sparkbuild.commands.publish import publish
 
-    recipes = recipe or [DEFAULT_RECIPE]
-    publish(
-        recipes,
-        flags_from(locals()),
-        to,
-        platform,
-        base,
-        tag or [],
-        network,
-        cache,
-        summary,
-        trust,
-        dry_run,
-        json,
-    )
+    publish(recipe_names or [DEFAULT_RECIPE], **with_flags(given))
 
 
-@app.command(epilog="Example: sparkbuild published registry.example.com/team/vllm:mine --show sbom")
-def published(
-    reference: Annotated[str, typer.Argument(metavar="REGISTRY/REPO[:TAG]")],
-    show: Annotated[
-        Literal["lock", "report", "sbom"] | None, typer.Option(help="Print this document.")
-    ] = None,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild published registry.example.com/team/vllm:qwen35-122b --show sbom",
+    click.Argument(["reference"], metavar="REGISTRY/REPO[:TAG]"),
+    option("--show", "Print this document.", type=click.Choice(["lock", "report", "sbom"])),
+    JSON,
+)
+def published(**given: Any) -> None:
     """List a repository's images, or show one's provenance, without pulling it."""
     from sparkbuild.commands.published import published
 
-    published(reference, show, json)
+    published(**given)
 
 
-@app.command(epilog="Example: sparkbuild rollback registry.example.com/team/vllm:qwen35-122b")
-def rollback(
-    reference: Annotated[str, typer.Argument(metavar="REGISTRY/REPO:TAG")],
-    image: Annotated[
-        str | None,
-        typer.Argument(metavar="[CONTENT_TAG]", help="Default: the one that it named before."),
-    ] = None,
-    dry_run: DryRun = False,
-    json: Json = False,
-) -> None:
-    """Move a readable tag back to an earlier published image, without pulling it."""
+@command(
+    "sparkbuild rollback registry.example.com/team/vllm:qwen35-122b",
+    click.Argument(["reference"], metavar="REGISTRY/REPO:TAG"),
+    click.Argument(["chosen"], metavar="[CONTENT_TAG]", required=False),
+    *(DRY_RUN, JSON),
+)
+def rollback(**given: Any) -> None:
+    """Move a readable tag back to the image before, or to another, without pulling it."""
     from sparkbuild.commands.published import rollback
 
-    rollback(reference, image, dry_run, json)
+    rollback(**given)
+
+
+COMMANDS = [publish, published, rollback]

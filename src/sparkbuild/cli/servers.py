@@ -1,10 +1,24 @@
 """The commands for serving."""
 
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import typer
+import click
 
-from sparkbuild.cli.shared import Base, DryRun, Json, ModsDir, Network, PullFrom, Trust, Verify
+from sparkbuild.cli.shared import (
+    ANY_PLATFORM,
+    BASE,
+    DRY_RUN,
+    JSON,
+    MODS_DIR,
+    NETWORK,
+    PULL_FROM,
+    TRUST,
+    VERIFY,
+    command,
+    flag,
+    option,
+    recipe_option,
+)
 from sparkbuild.serving.options import CAN_BE_IGNORED, Options
 
 # Our short names for vLLM's flags.
@@ -17,212 +31,156 @@ SHORTHANDS = {
     "max_model_len": "max-model-len",
 }
 
-app = typer.Typer()
-
-Recipe = Annotated[
-    str | None,
-    typer.Option(
-        "--recipe", "-r", help="A shipped recipe's name, or a file. Default: the one built last."
+VLLM = click.Argument(["vllm"], nargs=-1, metavar="[-- VLLM_FLAGS]")
+RECIPE = recipe_option("recipe", ". Default: the one built last")
+WHERE = (
+    flag("--solo", "Use this machine alone."),
+    option("--nodes -n", "Hosts as ssh knows them, the head first.", metavar="A,B", multiple=True),
+)
+TP = option("--tp --tensor-parallel", "The tensor-parallel size.", type=int)
+SIZES = (
+    TP,
+    option("--gpu-mem --gpu-memory-utilization", "vLLM's share of the memory.", type=float),
+    option("--max-model-len", "The longest context, such as 32K.", metavar="TOKENS"),
+)
+PORT = option("--port", "The API's port. Default: 8000.", type=int)
+LINKS = (
+    option("--eth-if", "The interface that the nodes coordinate over."),
+    option("--ib-if", "The RoCE devices, with commas."),
+)
+CONTAINER = (
+    option("--name", "The deployment's name. Default: the recipe's."),
+    option("--host", "Listen here, not on loopback. Clients then need the API key."),
+    PORT,
+    option("--master-port", "Where the nodes meet. Default: 29501.", type=int),
+    option(
+        "--volume -v mounts", "A mount on each node.", metavar="SOURCE:TARGET[:ro]", multiple=True
     ),
-]
-Solo = Annotated[bool, typer.Option("--solo", help="Use this machine alone.")]
-Nodes = Annotated[
-    list[str] | None,
-    typer.Option("--nodes", "-n", help="Hosts as ssh knows them, the head first: a,b."),
-]
-Image = Annotated[str | None, typer.Option("--image", "-t", help="Serve from this image instead.")]
-Platform = Annotated[str | None, typer.Option(help="linux/arm64 for a Spark, or linux/amd64.")]
-Name = Annotated[str | None, typer.Option(help="The deployment's name. Default: the recipe's.")]
-Env = Annotated[
-    list[str] | None, typer.Option("--env", "-e", help="NAME=value, or NAME to pass on your own.")
-]
-Mounts = Annotated[
-    list[str] | None, typer.Option("--volume", "-v", help="SOURCE:TARGET[:ro], on each node.")
-]
-Mods = Annotated[
-    list[str] | None, typer.Option("--apply-mod", help="Add a mod, as a thin layer on the image.")
-]
-EthIf = Annotated[str | None, typer.Option(help="The interface that the nodes coordinate over.")]
-IbIf = Annotated[str | None, typer.Option(help="The RoCE devices, with commas.")]
-Ray = Annotated[bool, typer.Option("--ray", help="Join the nodes with Ray, not vLLM's own mode.")]
-Host = Annotated[
-    str | None, typer.Option(help="Listen here, not on loopback. Clients then need the API key.")
-]
-Port = Annotated[int | None, typer.Option(help="The API's port. Default: 8000.")]
-MasterPort = Annotated[int | None, typer.Option(help="Where the nodes meet. Default: 29501.")]
-Tp = Annotated[
-    int | None, typer.Option("--tp", "--tensor-parallel", help="The tensor-parallel size.")
-]
-GpuMem = Annotated[
-    float | None,
-    typer.Option("--gpu-mem", "--gpu-memory-utilization", help="vLLM's share of the memory."),
-]
-MaxModelLen = Annotated[str | None, typer.Option(help="The longest context, such as 32K.")]
-Ignore = Annotated[
-    list[str] | None, typer.Option(help=f"Go on despite this check: {', '.join(CAN_BE_IGNORED)}.")
-]
-ReadyTimeout = Annotated[int, typer.Option(min=1, help="Seconds that a start may take.")]
-Vllm = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM_FLAGS]", show_default=False)]
-Deployed = Annotated[str | None, typer.Argument(metavar="[NAME]", show_default=False)]
-OnlyNodes = Annotated[
-    list[str] | None,
-    typer.Option("--nodes", "-n", help="Look on these, not on the remembered ones."),
-]
-DeployedName = Annotated[str | None, typer.Option("--name", hidden=True)]
+    option("--image -t", "Serve from this image instead."),
+)
+STARTING = (
+    option("--env -e", "NAME=value, or NAME to pass on your own.", multiple=True),
+    option("--apply-mod mods", "Add a mod, as a thin layer on the image.", multiple=True),
+    MODS_DIR,
+    flag("--ray", "Join the nodes with Ray, not vLLM's own mode."),
+    option(
+        "--ready-timeout",
+        "Seconds that a start may take.",
+        type=click.IntRange(1),
+        default=Options.ready_timeout,
+    ),
+    option(
+        "--ignore",
+        f"Go on despite this check: {', '.join(CAN_BE_IGNORED)}.",
+        metavar="CHECK",
+        multiple=True,
+    ),
+)
+BUILDING = (TRUST, ANY_PLATFORM, BASE, NETWORK, PULL_FROM)
+DEPLOYED = (
+    click.Argument(["name"], required=False),
+    option("--name by_option", "", hidden=True),
+    option(
+        "--nodes -n", "Look on these, not on the remembered ones.", metavar="A,B", multiple=True
+    ),
+)
 
 
-def options_from(given: dict[str, Any]) -> Options:
-    given = {name: value for name, value in given.items() if value is not None}
-    short = [f"--{flag}={given[name]}" for name, flag in SHORTHANDS.items() if name in given]
-    own = {name: given[name] for name in Options.__annotations__ if name in given}
-    return Options(**own, shorthands=short)
+def with_options(given: dict[str, Any]) -> dict[str, Any]:
+    """With the values that decide a deployment gathered into one."""
+    values = {vllm: given.pop(name, None) for name, vllm in SHORTHANDS.items()}
+    shorthands = [f"--{vllm}={value}" for vllm, value in values.items() if value is not None]
+    own = {name: given.pop(name) for name in Options.__annotations__ if name in given}
+    return given | {"options": Options(**own, shorthands=shorthands)}
 
 
-@app.command(epilog="Example: sparkbuild plan -r qwen35-122b --max-model-len 262144")
-def plan(
-    vllm: Vllm = None,
-    recipe: Recipe = None,
-    solo: Solo = False,
-    nodes: Nodes = None,
-    tp: Tp = None,
-    gpu_mem: GpuMem = None,
-    max_model_len: MaxModelLen = None,
-    total_gib: Annotated[
-        float | None, typer.Option(min=1, max=1e6, help="A node's memory. Default: a Spark's.")
-    ] = None,
-    available_gib: Annotated[
-        float | None, typer.Option(min=0, help="How much of it is available.")
-    ] = None,
-    json: Json = False,
-) -> None:
-    """Show how a recipe uses each node's memory, and which settings fit."""
-    options = options_from(locals())
-    from sparkbuild.commands.memory import plan
-
-    plan(options, total_gib, available_gib, json)
-
-
-@app.command(epilog="Example: sparkbuild doctor -r qwen35-122b-2x --nodes spark-1,spark-2")
-def doctor(
-    vllm: Vllm = None,
-    recipe: Recipe = None,
-    solo: Solo = False,
-    nodes: Nodes = None,
-    image: Image = None,
-    platform: Platform = None,
-    base: Base = None,
-    name: Name = None,
-    mounts: Mounts = None,
-    eth_if: EthIf = None,
-    ib_if: IbIf = None,
-    host: Host = None,
-    port: Port = None,
-    master_port: MasterPort = None,
-    tp: Tp = None,
-    gpu_mem: GpuMem = None,
-    max_model_len: MaxModelLen = None,
-    json: Json = False,
-) -> None:
-    """Run a launch's checks on every node, and give the fix for each that fails."""
-    options = options_from(locals())
-    from sparkbuild.commands.launch import doctor
-
-    doctor(options, json)
-
-
-@app.command(epilog="Example: sparkbuild launch --solo -d -- --max-num-seqs 4")
-def launch(
-    vllm: Vllm = None,
-    recipe: Recipe = None,
-    solo: Solo = False,
-    nodes: Nodes = None,
-    detach: Annotated[
-        bool, typer.Option("--detach", "--daemon", "-d", help="Return once it answers correctly.")
-    ] = False,
-    restart: Annotated[
-        bool, typer.Option("--restart", help="Like -d, and start it again after a reboot.")
-    ] = False,
-    name: Name = None,
-    host: Host = None,
-    port: Port = None,
-    tp: Tp = None,
-    gpu_mem: GpuMem = None,
-    max_model_len: MaxModelLen = None,
-    env: Env = None,
-    mounts: Mounts = None,
-    mods: Mods = None,
-    mods_dir: ModsDir = None,
-    image: Image = None,
-    ray: Ray = False,
-    eth_if: EthIf = None,
-    ib_if: IbIf = None,
-    master_port: MasterPort = None,
-    nccl_debug: Annotated[
-        Literal["VERSION", "WARN", "INFO", "TRACE"] | None,
-        typer.Option(case_sensitive=False, help="NCCL's log level; alone, INFO."),
-    ] = None,
-    ready_timeout: ReadyTimeout = Options.ready_timeout,
-    ignore: Ignore = None,
-    trust: Trust = False,
-    platform: Platform = None,
-    base: Base = None,
-    network: Network = None,
-    pull_from: PullFrom = None,
-    verify: Verify = True,
-    dry_run: DryRun = False,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild launch --solo -d -- --max-num-seqs 4",
+    *(VLLM, RECIPE, *WHERE),
+    flag("--detach --daemon -d", "Return once it answers correctly."),
+    flag("--restart", "Like -d, and start it again after a reboot."),
+    *(*SIZES, *CONTAINER, *LINKS, *STARTING),
+    option(
+        "--nccl-debug",
+        "NCCL's log level; alone, INFO.",
+        type=click.Choice(["VERSION", "WARN", "INFO", "TRACE"], case_sensitive=False),
+        is_flag=False,
+        flag_value="INFO",
+    ),
+    *(*BUILDING, VERIFY, DRY_RUN, JSON),
+)
+def launch(dry_run: bool, **given: Any) -> None:
     """Serve a recipe on this machine or a cluster, and check that it answers correctly."""
-    options = options_from(locals())
+    given = with_options(given)
     if dry_run:
         from sparkbuild.commands.dry_run import show_launch
 
-        show_launch(options, trust, json)
+        show_launch(given["options"], given["trusted"], given["as_json"])
     else:
         from sparkbuild.commands.launch import launch
 
-        launch(options, detach, trust, network, verify, json)
+        launch(**given)
 
 
-@app.command(epilog="Example: sparkbuild status --check")
-def status(
-    name: Deployed = None,
-    by_option: DeployedName = None,
-    nodes: OnlyNodes = None,
-    check: Annotated[bool, typer.Option("--check", help="Repeat the output check.")] = False,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild plan -r qwen35-122b --max-model-len 262144",
+    *(VLLM, RECIPE, *WHERE, *SIZES),
+    option("--total-gib", "A node's memory. Default: a Spark's.", type=click.FloatRange(1, 1e6)),
+    option("--available-gib", "How much of it is available.", type=click.FloatRange(0)),
+    JSON,
+)
+def plan(**given: Any) -> None:
+    """Show how a recipe uses each node's memory, and which settings fit."""
+    from sparkbuild.commands.memory import plan
+
+    plan(**with_options(given))
+
+
+@command(
+    "sparkbuild doctor -r qwen35-122b-2x --nodes spark-1,spark-2",
+    *(VLLM, RECIPE, *WHERE, *SIZES, *CONTAINER, *LINKS, ANY_PLATFORM, BASE, JSON),
+)
+def doctor(**given: Any) -> None:
+    """Run a launch's checks on every node, and give the fix for each that fails."""
+    from sparkbuild.commands.launch import doctor
+
+    doctor(**with_options(given))
+
+
+@command("sparkbuild status --check", *DEPLOYED, flag("--check", "Repeat the output check."), JSON)
+def status(name: str | None, by_option: str | None, **given: Any) -> None:
     """List the deployments on all nodes, with why any has crashed."""
-    from sparkbuild.commands.operate import status
+    from sparkbuild.commands.status import status
 
-    status(name or by_option, nodes or [], check, json)
+    status(name or by_option, **given)
 
 
-@app.command(epilog="Example: sparkbuild logs qwen35-122b --follow")
-def logs(
-    name: Deployed = None,
-    by_option: DeployedName = None,
-    nodes: OnlyNodes = None,
-    only: Annotated[str | None, typer.Option("--only", help="Only this node's log.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
-    tail: Annotated[int | None, typer.Option(min=0, help="Only this many last lines.")] = None,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild logs qwen35-122b --follow",
+    *DEPLOYED,
+    option("--only host", "Only this node's log.", metavar="NODE"),
+    flag("--follow -f", "Wait for more."),
+    option("--tail", "Only this many last lines.", type=click.IntRange(0)),
+    JSON,
+)
+def logs(name: str | None, by_option: str | None, **given: Any) -> None:
     """Print a deployment's log, or the kept one if it is gone."""
-    from sparkbuild.commands.operate import logs
+    from sparkbuild.commands.logs import logs
 
-    logs(name or by_option, nodes or [], only, follow, tail, json)
+    logs(name or by_option, **given)
 
 
-@app.command(epilog="Example: sparkbuild stop qwen35-122b")
-def stop(
-    name: Deployed = None,
-    by_option: DeployedName = None,
-    everything: Annotated[bool, typer.Option("--all", help="Stop every deployment.")] = False,
-    nodes: OnlyNodes = None,
-    json: Json = False,
-) -> None:
+@command(
+    "sparkbuild stop qwen35-122b",
+    *DEPLOYED,
+    flag("--all everything", "Stop every deployment."),
+    JSON,
+)
+def stop(name: str | None, by_option: str | None, **given: Any) -> None:
     """Stop a deployment on all its nodes, and keep its logs."""
-    from sparkbuild.commands.operate import stop
+    from sparkbuild.commands.stop import stop
 
-    stop(name or by_option, everything, nodes or [], json)
+    stop(name or by_option, **given)
+
+
+COMMANDS = [launch, plan, doctor, status, logs, stop]

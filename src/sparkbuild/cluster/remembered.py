@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sparkbuild import paths
 from sparkbuild.cluster import ssh
+from sparkbuild.node import storage
 
 
 def _read(name: str) -> list[str]:
@@ -12,8 +13,7 @@ def _read(name: str) -> list[str]:
 
 
 def _write(name: str, hosts: Sequence[str]) -> None:
-    with paths.replacing(paths.state() / name) as partial:
-        partial.write_text("".join(f"{host}\n" for host in dict.fromkeys(hosts)))
+    paths.write(paths.state() / name, "".join(f"{host}\n" for host in dict.fromkeys(hosts)))
 
 
 def cluster() -> list[str]:
@@ -28,9 +28,15 @@ def busy_hosts() -> list[str]:
     return _read("busy-nodes")
 
 
+def _mark(busy: Sequence[str], idle: Sequence[str]) -> None:
+    paths.state().mkdir(parents=True, exist_ok=True)
+    with storage.locked(paths.state()):  # Two launches must not forget each other's nodes.
+        _write("busy-nodes", [host for host in (*busy_hosts(), *busy) if host not in idle])
+
+
 def mark_busy(hosts: Sequence[str]) -> None:
-    _write("busy-nodes", [*busy_hosts(), *hosts])
+    _mark(hosts, ())
 
 
 def mark_idle(hosts: Sequence[str]) -> None:
-    _write("busy-nodes", [host for host in busy_hosts() if host not in hosts])
+    _mark((), hosts)

@@ -21,14 +21,14 @@ from sparkbuild.measuring.contenders import Entrant
 from sparkbuild.measuring.report import Report
 from sparkbuild.measuring.results import Results, Workload
 from sparkbuild.recipe import consent, writing
-from sparkbuild.serving.deployment import chosen_recipe, decide
+from sparkbuild.serving.deciding import chosen_recipe, decide
 from sparkbuild.serving.options import Options
 
 KERNEL_BATCHES = [32, 512, 4096]
 
 
 def _new_folder(output: Path | None) -> Path:
-    if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
+    if output and not paths.is_unused(output):
         raise UsageError(f"{output} holds other files", "Name a new folder.")
     return output or paths.state() / "bench" / f"{datetime.now():%Y%m%d-%H%M%S}"
 
@@ -121,6 +121,5 @@ def bench_kernels(
     consent.require(deployment.recipe, serving=False, trusted=trusted)
     layer, ours = gpu_jobs.layer_of(deployment), gpu_jobs.has_our_kernel(deployment)
     found = gpu_jobs.run("kernels", deployment, layer, KERNEL_BATCHES, ours, network_mode)
-    with paths.replacing(folder / "kernels.json") as partial:
-        partial.write_text(json.dumps({"format": 1, **found}, indent=1))
+    paths.write(folder / "kernels.json", json.dumps({"format": 1, **found}, indent=1))
     _finish(kernel_report.kernels(found, layer), folder, found, as_json)

@@ -1,6 +1,7 @@
 """`build`."""
 
 import shlex
+from collections.abc import Sequence
 
 from sparkbuild import terminal
 from sparkbuild.cluster import remembered, ssh
@@ -14,7 +15,8 @@ from sparkbuild.image.reports import refuse_failures
 from sparkbuild.image.verification import checks_for
 from sparkbuild.recipe import consent
 from sparkbuild.recipe.flags import Flags
-from sparkbuild.recipe.loader import Recipe, load_recipe
+from sparkbuild.recipe.loaded import Recipe
+from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.recipe.origins import Origin
 from sparkbuild.registry import names
 
@@ -71,11 +73,11 @@ def build(
     flags: Flags,
     platform: str,
     base: str | None,
-    extra_tags: list[str],
+    extra_tags: Sequence[str],
     network_mode: str | None,
     pull_from: str | None,
     verify: bool,
-    copy_to: list[str] | None,  # None for the remembered nodes.
+    copy_to: Sequence[str] | None,  # None for the remembered nodes.
     trusted: bool,
     dry_run: bool,
     as_json: bool,

@@ -11,7 +11,8 @@ from sparkbuild.node import folders
 from sparkbuild.recipe import consent
 from sparkbuild.serving import assets, memory
 from sparkbuild.serving.container import Site, plan_run
-from sparkbuild.serving.deployment import Deployment, decide
+from sparkbuild.serving.deciding import decide
+from sparkbuild.serving.deployment import Deployment
 from sparkbuild.serving.options import Options
 
 

@@ -8,7 +8,7 @@ from sparkbuild import terminal
 from sparkbuild.cluster import remembered, ssh
 from sparkbuild.recipe import consent
 from sparkbuild.serving import preparing, running
-from sparkbuild.serving.deployment import decide
+from sparkbuild.serving.deciding import decide
 from sparkbuild.serving.options import Options
 from sparkbuild.serving.survey import take_survey
 

@@ -34,8 +34,7 @@ def lock(name: str, upgrade: bool, network_mode: str | None, trusted: bool, as_j
         previous = read_lock(nearby_locks(recipe.files)[0])
         with connect() as engine:
             new = create_lock(recipe, previous, upgrade, engine, network_mode)
-        with paths.replacing(path) as partial:
-            partial.write_text(new.text())
+        paths.write(path, new.text())
         changes = changed_packages(previous, new)
     if as_json:
         terminal.result_json({"lock": str(path), "written": current is None, "changes": changes})

@@ -3,7 +3,8 @@
 from sparkbuild import terminal
 from sparkbuild.errors import PrerequisiteError
 from sparkbuild.serving import assets, memory
-from sparkbuild.serving.deployment import Deployment, decide
+from sparkbuild.serving.deciding import decide
+from sparkbuild.serving.deployment import Deployment
 from sparkbuild.serving.memory import GIB, MemoryPlan
 from sparkbuild.serving.options import Options
 from sparkbuild.serving.shape import Model

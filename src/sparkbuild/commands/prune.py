@@ -5,6 +5,7 @@ from sparkbuild.engine import connect
 from sparkbuild.image import pruning
 from sparkbuild.image.buildkit import one_at_a_time
 from sparkbuild.image.plan import INPUTS_LABEL
+from sparkbuild.node import storage
 
 
 def prune(cache: bool, dry_run: bool, as_json: bool) -> None:
@@ -12,6 +13,7 @@ def prune(cache: bool, dry_run: bool, as_json: bool) -> None:
     with connect() as engine, one_at_a_time():
         if not dry_run:
             engine.remove_scratch_containers()
+            storage.sweep()
         tags = pruning.stale_tags(engine.images(INPUTS_LABEL), engine.images_in_use())
         if not dry_run:
             tags = [tag for tag in tags if engine.remove_image(tag)]

@@ -1,6 +1,7 @@
 """`publish`."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from sparkbuild.publishing import publication, seeds, tags
 from sparkbuild.publishing.publication import Publication, content_tag
 from sparkbuild.recipe import consent
 from sparkbuild.recipe.flags import Flags
-from sparkbuild.recipe.loader import Recipe, load_recipe
+from sparkbuild.recipe.loaded import Recipe
+from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.registry import names
 from sparkbuild.registry.client import Registry
 
@@ -31,7 +33,9 @@ class Job:
     uploaded_bytes: int = 0
 
 
-def _jobs(recipes: list[Recipe], platform: str, base: str | None, extra: list[str]) -> list[Job]:
+def _jobs(
+    recipes: list[Recipe], platform: str, base: str | None, extra: Sequence[str]
+) -> list[Job]:
     jobs: dict[str, Job] = {}
     owners: dict[str, Job] = {}
     for recipe in recipes:
@@ -94,12 +98,12 @@ def _show_plan(jobs: list[Job], repository: names.Repository, trusted: bool, as_
 
 
 def publish(
-    recipe_names: list[str],
+    recipe_names: Sequence[str],
     flags: Flags,
     to: str,
     platform: str,
     base: str | None,
-    extra_tags: list[str],
+    extra_tags: Sequence[str],
     network_mode: str | None,
     cache: bool,
     summary_file: Path | None,

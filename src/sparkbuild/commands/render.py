@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sparkbuild import terminal
+from sparkbuild import paths, terminal
 from sparkbuild.errors import UsageError
 from sparkbuild.image.plan import make_plan
 from sparkbuild.recipe.loader import load_recipe
@@ -11,7 +11,7 @@ from sparkbuild.recipe.loader import load_recipe
 def render(name: str, platform: str, base: str | None, folder: Path | None, as_json: bool) -> None:
     plan = make_plan(load_recipe(name), platform, base)
     if folder:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        if not paths.is_unused(folder):
             raise UsageError(f"{folder} exists and is not an empty folder", "Name a new one.")
         plan.write_context(folder)
         terminal.notice(f"Wrote the build context to {folder}")

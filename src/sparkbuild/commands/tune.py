@@ -1,6 +1,7 @@
 """`tune`."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ from sparkbuild.errors import UsageError
 from sparkbuild.inside.tuning.tiles import FP8, Layer, Tile
 from sparkbuild.measuring import gpu_jobs, kernel_report
 from sparkbuild.recipe import consent, writing
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.serving import FP8_FROM_BATCH, token_count
-from sparkbuild.serving.deployment import decide
+from sparkbuild.serving.deciding import decide
 from sparkbuild.serving.options import Options
 
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -23,8 +24,7 @@ def write_tuned(recipe: Recipe, layer: Layer, found: Any, folder: Path) -> Path:
     sglang = f"sglang/configs/triton_{found['triton'].replace('.', '_')}"
     name = layer.file_name(found["gpu"])
     for path in (folder / name, folder / sglang / layer.file_name(found["gpu"], sglang=True)):
-        with paths.replacing(path) as partial:
-            partial.write_text(json.dumps(tiles, indent=2) + "\n")
+        paths.write(path, json.dumps(tiles, indent=2) + "\n")
     others = recipe.tree.nearest("build", "moe_configs").elements
     kept = [(node.place.source.path.parent / str(node.value)).resolve() for node in others]
     build = {"moe_configs": [*(str(path) for path in kept if path.name != name), name]}
@@ -36,7 +36,7 @@ def write_tuned(recipe: Recipe, layer: Layer, found: Any, folder: Path) -> Path:
 
 def tune(
     options: Options,
-    batches: list[int],
+    batches: Sequence[int],
     output: Path | None,
     trusted: bool,
     network_mode: str | None,
@@ -54,7 +54,7 @@ def tune(
             "only FP8 and 16-bit experts run on the Triton kernel that this tunes", remedy
         )
     folder = output or Path(f"{recipe.name}-tuned")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if not paths.is_unused(folder):
         raise UsageError(f"{folder} holds files already", "Name a new folder with --output.")
     consent.require(recipe, serving=False, trusted=trusted)
     most = token_count(str(deployment.settings.get("max-num-batched-tokens"))) or BATCHES[-1]

@@ -1,6 +1,5 @@
 """`upgrade`."""
 
-import shutil
 from contextlib import suppress
 from dataclasses import asdict, replace
 
@@ -16,7 +15,8 @@ from sparkbuild.locking import trying
 from sparkbuild.locking.creating import create_lock
 from sparkbuild.network import read_network
 from sparkbuild.recipe import catalog, consent, editing
-from sparkbuild.recipe.loader import Recipe, load_recipe
+from sparkbuild.recipe.loaded import Recipe
+from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.recipe.lockfile import Lock, lock_path
 from sparkbuild.recipe.serving import Server, serving_problems
 
@@ -81,10 +81,8 @@ def upgrade(
     remark, driver = driver_remark(old, new, network)
     with paths.replacing(file.resolve()) as partial:
         partial.write_bytes(edited)
-        shutil.copymode(file, partial)
         if needs_own:
-            with paths.replacing(own_lock) as partial_lock:
-                partial_lock.write_text(lock.text())
+            paths.write(own_lock, lock.text())
 
     gone, changes = _gone(load_recipe(name), old.lock, lock), changed_packages(old.lock, lock)
     if as_json:

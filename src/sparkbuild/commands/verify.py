@@ -1,14 +1,15 @@
 """`verify`."""
 
 import shlex
+from collections.abc import Sequence
 from functools import partial
 
-from sparkbuild import DEFAULT_RECIPE, terminal
+from sparkbuild import DEFAULT_PLATFORM, DEFAULT_RECIPE, terminal
 from sparkbuild.engine import Engine, Image, connect
 from sparkbuild.errors import PrerequisiteError, UsageError, did_you_mean
 from sparkbuild.image import last_built, self_test, verification
 from sparkbuild.image.contents import Contents, carried
-from sparkbuild.image.plan import DEFAULT_PLATFORM, architecture_of, checked_reference, make_plan
+from sparkbuild.image.plan import architecture_of, checked_reference, make_plan
 from sparkbuild.image.reports import Report, refuse_failures
 from sparkbuild.recipe.loader import load_recipe
 
@@ -44,7 +45,7 @@ def verify(
     platform: str | None,
     base: str | None,
     chosen: str | None,
-    only: list[str],
+    only: Sequence[str],
     gpu: bool,
     as_json: bool,
 ) -> None:

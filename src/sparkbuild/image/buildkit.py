@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from filelock import FileLock, Timeout
 
@@ -110,14 +109,14 @@ def run(
     ]
     log, log_path = BuildLog(plan.mods), _new_log(plan)
     with (
-        TemporaryDirectory(prefix="sparkbuild-") as scratch,
+        paths.scratch() as scratch,
         log_path.open("a", buffering=1) as log_file,
         terminal.Stages() as stages,
     ):
         # One level down, so that the context stays private although its modes are fixed.
-        context = Path(scratch, "context")
+        context = scratch / "context"
         plan.write_context(context)
-        arguments += _network_arguments(network, Path(scratch, "ca"))
+        arguments += _network_arguments(network, scratch / "ca")
         print("docker buildx build", shlex.join(arguments), "CONTEXT", file=log_file)
 
         def on_line(line: str) -> None:

@@ -10,7 +10,7 @@ from typing import TypedDict
 from sparkbuild import paths, terminal
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.flags import NO_FLAGS, Flags
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 
 
 class Built(TypedDict):
@@ -33,15 +33,13 @@ def remember(recipe: Recipe, platform: str, base: str | None) -> None:
         return
     file = recipe.files[0].resolve()
     if recipe.flags.words():
-        with paths.replacing(_flags_record(file, platform)) as partial:
-            partial.write_text(json.dumps(asdict(recipe.flags)))
+        paths.write(_flags_record(file, platform), json.dumps(asdict(recipe.flags)))
     else:
         _flags_record(file, platform).unlink(missing_ok=True)
     if not recipe.settings.model:
         return
     name = recipe.name if catalog.shipped().get(recipe.name) == file else str(file)
-    with paths.replacing(_record()) as partial:
-        partial.write_text(json.dumps(Built(recipe=name, platform=platform, base=base)))
+    paths.write(_record(), json.dumps(Built(recipe=name, platform=platform, base=base)))
 
 
 def recall() -> Built | None:

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sparkbuild import paths
+from sparkbuild import DEFAULT_PLATFORM, paths
 from sparkbuild.errors import UsageError
 from sparkbuild.image import rendering
 from sparkbuild.image.contents import Contents
 from sparkbuild.inside.patchfile import VLLM_SOURCE, Patch
 from sparkbuild.recipe import catalog
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.lockfile import Architecture, Lock
 from sparkbuild.recipe.model import IMAGE_REFERENCE, Build
 from sparkbuild.recipe.mods import Mod
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from sparkbuild.trees.fetching import LockedTree
 
 REPOSITORY = "sparkbuild"
-DEFAULT_PLATFORM = "linux/arm64"
 PLATFORMS: dict[str, Architecture] = {"linux/arm64": "arm64", "linux/amd64": "amd64"}
 INPUTS_LABEL = "sparkbuild.inputs"
 OFFICIAL_BASE = Build.model_fields["base"].default

@@ -14,7 +14,7 @@ from sparkbuild import paths
 from sparkbuild.image.contents import CONTENTS_LABEL, Contents
 from sparkbuild.inside import layout
 from sparkbuild.inside.patchfile import VLLM_SOURCE, Patch, externals_in, parts, trees_for
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.lockfile import Architecture, Lock
 from sparkbuild.recipe.mods import Mod
 from sparkbuild.recipe.patches import context_files, context_paths

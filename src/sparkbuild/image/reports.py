@@ -61,8 +61,7 @@ def remember(contents: Contents, report: Report) -> None:
     if not report.passed:
         path.unlink(missing_ok=True)
         return
-    with paths.replacing(path) as partial:
-        partial.write_text(report.model_dump_json())
+    paths.write(path, report.model_dump_json())
 
 
 def refuse_failures(report: Report, image: str) -> None:

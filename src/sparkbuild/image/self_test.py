@@ -18,7 +18,7 @@ def on_the_gpu(image: str, options: Sequence[str], *python: str) -> list[str]:
     home.mkdir(parents=True, exist_ok=True)
     own = ["--gpus", "all", "--network=none", f"--user={folders.account()['user']}"]
     own += [f"--volume={home}:/home/sparkbuild", "--entrypoint=python3"]
-    return ["docker", "run", "--rm", *own, *options, image, *python]
+    return ["docker", "run", "--rm", "--pull=never", *own, *options, image, *python]
 
 
 def run_on_gpu(image: str) -> Check:

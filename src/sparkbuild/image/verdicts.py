@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from packaging.specifiers import SpecifierSet
 
-from sparkbuild import downloads, process
+from sparkbuild import downloads, paths, process
 from sparkbuild.errors import ConflictError, UsageError
 from sparkbuild.image.plan import Plan
 from sparkbuild.inside import layout, patching
@@ -113,16 +112,16 @@ def _verdict(patch: Patch, tree: str, version: str, folder: Path) -> patching.Ve
 
 def _judge_tree(tree: str, plan: Plan, network: Network) -> Iterator[Finding]:
     patches = parts(plan.patches, tree)
-    with _reader(tree, plan, network) as read, TemporaryDirectory() as scratch:
+    with _reader(tree, plan, network) as read, paths.scratch() as scratch:
         for patch in patches:
             try:
-                patching.copy_needed([patch], read, Path(scratch))
+                patching.copy_needed([patch], read, scratch)
             except PatchFormatError as error:
                 raise UsageError(f"{patch.path}: {error}", "Make it again with git diff.") from None
         is_cutlass = tree.endswith("cutlass")
         version = cutlass_version(read) if is_cutlass else _wheel_of(tree, plan)[0].version
         for patch in patches:
-            verdict = _verdict(patch, tree, version, Path(scratch))
+            verdict = _verdict(patch, tree, version, scratch)
             yield Finding(patch.name, tree, version, verdict.verdict, verdict.detail)
 
 

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -29,10 +29,7 @@ def checks_for(contents: Contents) -> list[str]:
     return ["platform", *(name for group in GROUPS for name in group if name not in skipped)]
 
 
-def _collect(
-    engine: Engine, container: str, names: list[str], stages: terminal.Stages
-) -> list[Check]:
-    lines = engine.output(container)
+def _collect(lines: Iterator[str], names: list[str], stages: terminal.Stages) -> list[Check]:
     checks = []
     for name in names:
         start, tail = time.monotonic(), deque[str](maxlen=3)
@@ -62,8 +59,8 @@ def _run_inside(
     with terminal.Stages() as stages, ThreadPoolExecutor() as pool, ExitStack() as containers:
         results = []
         for group in groups:
-            container = containers.enter_context(engine.container(image, [*command, *group], files))
-            results.append(pool.submit(_collect, engine, container, group, stages))
+            lines = containers.enter_context(engine.container(image, [*command, *group], files))
+            results.append(pool.submit(_collect, lines, group, stages))
         return [check for result in results for check in result.result()]
 
 

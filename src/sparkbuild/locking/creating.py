@@ -1,9 +1,6 @@
 """Putting a lock together: wheels, sources, the base's digest and vLLM's own interface."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from sparkbuild import terminal
+from sparkbuild import paths, terminal
 from sparkbuild.engine import Engine
 from sparkbuild.errors import UsageError
 from sparkbuild.image import buildkit, disk, verdicts
@@ -13,7 +10,7 @@ from sparkbuild.locking.forks import lock_tree
 from sparkbuild.locking.resolving import Resolver, refuse_known_faults
 from sparkbuild.locking.sources import carrier_of, cutlass_source, vllm_source
 from sparkbuild.network import Network, read_network
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.lockfile import PACKAGES, Interface, Lock, PullRequest, Sources, Tree
 from sparkbuild.recipe.model import Pins
 from sparkbuild.recipe.origins import PROJECTS, UPSTREAM, Origin, Project, pull_request_from
@@ -38,13 +35,13 @@ def _ask_vllm(
     # Natively: the flags are the same everywhere, and emulation takes minutes to list them.
     plan = make_plan(recipe, f"linux/{engine.architecture}", draft_lock=draft)
     verdicts.refuse_conflicts(verdicts.judge(plan, network))
-    with buildkit.one_at_a_time(), TemporaryDirectory() as folder:
+    with buildkit.one_at_a_time(), paths.scratch() as folder:
         disk.check_disk(plan, engine)
         base = buildkit.find_base(plan, engine)
         buildkit.run(
             plan, engine, base, network, network_mode, [f"--output=type=local,dest={folder}"]
         )
-        return Interface.model_validate_json(Path(folder, "interface.json").read_bytes())
+        return Interface.model_validate_json((folder / "interface.json").read_bytes())
 
 
 def _trees(recipe: Recipe, previous: Lock, moving: bool, network: Network) -> dict[Project, Tree]:

@@ -9,7 +9,7 @@ from sparkbuild.engine import connect
 from sparkbuild.errors import LockError, UsageError
 from sparkbuild.locking.creating import create_lock, refuse_impossible
 from sparkbuild.recipe import catalog
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.lockfile import lock_path, nearby_locks, read_lock
 from sparkbuild.trees.fetching import locked_trees
 
@@ -42,6 +42,5 @@ def refreshed(recipe: Recipe, network_mode: str | None) -> Recipe:
     refuse_impossible(recipe.settings.build.pins)
     with connect() as engine:
         lock = create_lock(recipe, previous, False, engine, network_mode, bool(recipe.flag_lock))
-    with paths.replacing(path) as partial:
-        partial.write_text(lock.text())
+    paths.write(path, lock.text())
     return replace(recipe)  # Without the lock that it has read.

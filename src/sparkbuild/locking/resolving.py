@@ -4,7 +4,6 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -14,7 +13,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 
-from sparkbuild import downloads, process
+from sparkbuild import downloads, paths, process
 from sparkbuild.errors import HostError, UsageError
 from sparkbuild.inside import layout
 from sparkbuild.network import Network
@@ -60,11 +59,17 @@ class Resolver:
         *options: str,
         **lists: Iterable[str],
     ) -> str:
-        with TemporaryDirectory() as scratch:
+        with paths.scratch() as scratch:
             command = [
                 *(uv.find_uv_bin(), "pip", "compile"),
                 *("--quiet", "--no-config", "--no-python-downloads"),
-                *("--directory", scratch, "--only-binary=:all:", "--python-version", layout.PYTHON),
+                *(
+                    "--directory",
+                    str(scratch),
+                    "--only-binary=:all:",
+                    "--python-version",
+                    layout.PYTHON,
+                ),
                 *("--python-platform", layout.python_platform(architecture), *options),
                 *("--output-file", output, "requirements"),
                 *(f"--{name}={name}" for name in lists if name != "requirements"),

@@ -4,11 +4,10 @@ import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from packaging.version import InvalidVersion, Version
 
-from sparkbuild import downloads
+from sparkbuild import downloads, paths
 from sparkbuild.errors import UsageError
 from sparkbuild.image.plan import Plan
 from sparkbuild.inside import layout
@@ -72,7 +71,7 @@ def pins_for(plan: Plan, vllm: str, flashinfer: str | None, network: Network) ->
 def driver_floor(plan: Plan, network: Network) -> drivers.Floor:
     """What the toolchain and vLLM's own libraries ask for."""
     capability, chosen = layout.capabilities(plan.build.arch)[0], {}
-    with _vllm_wheel(plan, network) as wheel, TemporaryDirectory() as scratch:
+    with _vllm_wheel(plan, network) as wheel, paths.scratch() as scratch:
         for name in (name for name in wheel.namelist() if name.endswith(".so")):
             library = Path(wheel.extract(name, scratch))
             chosen[name] = fatbin.chosen_code(library, capability)

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import requests
-
 from sparkbuild import downloads, paths, terminal
 from sparkbuild.errors import HostError, UsageError
 from sparkbuild.measuring.results import Case, Workload
@@ -41,13 +39,8 @@ class Text:
 def _book(offline: bool) -> Text:
     if not ((file := downloads.folder() / "book.txt").exists() or offline):
         try:
-            answer = requests.get(
-                BOOK, timeout=10, verify=str(read_network().ca_bundle or "") or True
-            )
-            answer.raise_for_status()
-            with paths.replacing(file) as partial:
-                partial.write_bytes(answer.content)
-        except requests.RequestException:
+            paths.write(file, b"".join(downloads.chunks(BOOK, read_network(), timeout=10)))
+        except HostError:
             terminal.notice("llama-benchy's book cannot be downloaded.")
     if not file.exists():
         return Text("Python's language reference", "")

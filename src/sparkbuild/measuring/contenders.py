@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sparkbuild.errors import UsageError
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.model import Expect
 from sparkbuild.recipe.serving import is_secret, variable_refusal
 from sparkbuild.serving import arguments

@@ -15,7 +15,7 @@ from sparkbuild.image.self_test import on_the_gpu
 from sparkbuild.inside.tuning import PREFIX
 from sparkbuild.inside.tuning.tiles import FP8, Layer
 from sparkbuild.inside.verify import OUR_KERNEL_PATCH
-from sparkbuild.node import containers, facts
+from sparkbuild.node import facts, labels
 from sparkbuild.serving import assets, preparing
 from sparkbuild.serving.deployment import Deployment
 from sparkbuild.serving.shape import Config
@@ -77,12 +77,16 @@ def has_our_kernel(deployment: Deployment) -> bool:
     return any(patch.name == OUR_KERNEL_PATCH for patch in deployment.recipe.patches)
 
 
+def refuse_shared_gpu(host: str, containers: list[labels.Container]) -> None:
+    for name in (container["deployment"] for container in labels.running(containers)):
+        remedy = f"Stop it first: sparkbuild stop {name}"
+        raise PrerequisiteError(f"{name} is running on {host}, and would share its GPU", remedy)
+
+
 def _driver(image: str) -> str:
     with connected([ssh.HERE]) as [node]:
         found = node.call(facts.gather, image, linked=False).result()
-    if busy := [c["deployment"] for c in found["containers"] if c["state"] not in containers.OVER]:
-        remedy = f"Stop it first: sparkbuild stop {busy[0]}"
-        raise PrerequisiteError(f"{busy[0]} is running, and would share the GPU", remedy)
+    refuse_shared_gpu(node.host, found["containers"])
     if not found["gpus"]:
         raise PrerequisiteError("this machine has no NVIDIA GPU", "Run it on the Spark itself.")
     return found["gpus"][0]["driver"]

@@ -64,6 +64,5 @@ class Report:
             "html": ("report.html", self.as_html()),
         }
         for name, text in files.values():
-            with paths.replacing(folder / name) as partial:
-                partial.write_text(text, "utf-8")
+            paths.write(folder / name, text)
         return {form: str(folder / name) for form, (name, _) in files.items()}

@@ -65,8 +65,7 @@ class Results(BaseModel):
         return self.model_dump(include=same) == earlier.model_dump(include=same)
 
     def save(self, folder: Path) -> None:
-        with paths.replacing(folder / FILE) as partial:
-            partial.write_text(self.model_dump_json(indent=1), "utf-8")
+        paths.write(folder / FILE, self.model_dump_json(indent=1))
 
 
 def read(folder: Path) -> Results:

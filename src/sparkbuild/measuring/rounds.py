@@ -10,14 +10,15 @@ from packaging.version import Version
 
 from sparkbuild import terminal
 from sparkbuild.cluster import remembered
-from sparkbuild.errors import PrerequisiteError, UsageError
+from sparkbuild.errors import UsageError
 from sparkbuild.measuring import benchy, statistics
 from sparkbuild.measuring.contenders import SPECULATION, Entrant
+from sparkbuild.measuring.gpu_jobs import refuse_shared_gpu
 from sparkbuild.measuring.results import Contender, Results, Start, Workload
-from sparkbuild.node.containers import OVER
 from sparkbuild.recipe.serving import FP8_FROM_BATCH
 from sparkbuild.serving import arguments, preparing, running
-from sparkbuild.serving.deployment import Deployment, decide
+from sparkbuild.serving.deciding import decide
+from sparkbuild.serving.deployment import Deployment
 from sparkbuild.serving.options import Options
 from sparkbuild.serving.survey import Survey
 
@@ -74,11 +75,7 @@ def reach(deployment: Deployment, moe: Sequence[str], kernels: str, workload: Wo
 
 def _machines(survey: Survey) -> list[dict[str, str]]:
     for peer in survey.peers:
-        if busy := [c["deployment"] for c in peer.facts["containers"] if c["state"] not in OVER]:
-            raise PrerequisiteError(
-                f"{busy[0]} is running on {peer.host}, and would share its GPU",
-                f"Stop it first: sparkbuild stop {busy[0]}",
-            )
+        refuse_shared_gpu(peer.host, peer.facts["containers"])
     return [
         {"gpu": gpu["name"], "driver": gpu["driver"], "machine": peer.facts["machine"][:8]}
         for peer in survey.peers

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from sparkbuild.node import NodeError, agent, docker
+from sparkbuild.node import NodeError, agent, docker, storage
 from sparkbuild.node.labels import DETAILS_LABEL, LABEL, Container
 from sparkbuild.node.runtime.supervise import ENDED, ENDED_FILE, STARTED, STOPPED
 
 KEY_VARIABLE = "VLLM_API_KEY"
-OVER = ("created", "exited", "dead")  # The states in which a container holds nothing.
 SHORTEST_SECRET = 8
 LONGEST_LINE = 1 << 20
 
@@ -58,10 +57,7 @@ def start(
         Path(folder).mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         if not (file := Path(name)).exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            partial = file.with_name(f".{file.name}.{os.getpid()}")
-            partial.write_text(text)
-            partial.replace(file)
+            storage.write(file, text)
     with agent.making:
         status, output = docker.run(argv, secrets)
         # A container that was created and would not start has printed its ID too.
@@ -171,5 +167,13 @@ def wait_until_healthy(container: str, url: str) -> None:
 
 
 def image_mentions(image: str, word: str, paths: list[str]) -> bool:
-    command = ["docker", "run", "--rm", "--network=none", "--entrypoint=grep", image]
+    command = [
+        "docker",
+        "run",
+        "--rm",
+        "--pull=never",
+        "--network=none",
+        "--entrypoint=grep",
+        image,
+    ]
     return docker.run([*command, "-rqswF", "--include=*.py", "-e", word, *paths])[0] != 1

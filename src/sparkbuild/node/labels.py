@@ -4,6 +4,7 @@ from typing import TypedDict
 
 LABEL = "sparkbuild.deployment"
 DETAILS_LABEL = "sparkbuild.details"
+OVER = ("created", "exited", "dead")  # The states in which a container holds nothing.
 
 
 class Details(TypedDict):
@@ -26,3 +27,7 @@ class Container(TypedDict):
     image: str
     state: str
     details: Details
+
+
+def running(containers: list[Container]) -> list[Container]:
+    return [container for container in containers if container["state"] not in OVER]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TypedDict
 
-from sparkbuild.node import NodeError, agent, folders
+from sparkbuild.node import NodeError, agent, folders, storage
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
 WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
@@ -208,8 +208,7 @@ def read(stream: IO[bytes], wanted: Wanted, files: dict[str, File]) -> None:
 def set_revision(wanted: Wanted, commit: str) -> None:
     if wanted["revision"] != commit:
         ref = repository_folder(wanted["repository"]) / "refs" / wanted["revision"]
-        ref.parent.mkdir(parents=True, exist_ok=True)
-        ref.write_text(commit)
+        storage.write(ref, commit)
 
 
 def finish(wanted: Wanted, commit: str, files: dict[str, File]) -> Copy:

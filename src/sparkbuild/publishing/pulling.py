@@ -6,7 +6,7 @@ from sparkbuild.errors import HostError
 from sparkbuild.image import building, buildkit, disk
 from sparkbuild.image.plan import Plan, make_plan
 from sparkbuild.publishing import publication
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.registry import transfer
 from sparkbuild.registry.client import Registry
 from sparkbuild.registry.names import Repository

@@ -35,8 +35,8 @@ HOLDERS = {
 def _inventory(image: Image, engine: Engine) -> dict[str, list[list[str]]]:
     script = "/sparkbuild/inventory.py"
     files = {script: (paths.PACKAGE / "inside/inventory.py").read_bytes()}
-    with engine.container(image, ["python3", "-I", "-S", script, str(SITE)], files) as container:
-        last = ["", *engine.output(container)][-1]
+    with engine.container(image, ["python3", "-I", "-S", script, str(SITE)], files) as lines:
+        last = ["", *lines][-1]
     try:
         return dict(json.loads(last))
     except ValueError:

@@ -13,7 +13,7 @@ from sparkbuild import paths, terminal
 from sparkbuild.errors import UsageError
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.document import Node
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.patches import context_files
 from sparkbuild.recipe.serving import NEEDS_THE_HUB, is_secret
 

@@ -16,6 +16,7 @@ from sparkbuild.inside.patchfile import unix_text
 
 MOST_BYTES = 512 << 20
 MOST_FILES = 20_000
+MOST_MODS = 80  # Each is a layer, and Docker stops at 125.
 LITTER = {".git", "__pycache__", "__MACOSX", ".DS_Store"}
 
 Entry = tuple[str, int, Callable[[], bytes]]  # A file's name, its size, and how to read it.
@@ -104,6 +105,8 @@ def find_own_mod(name: str, folder: Path) -> Path | None:
 
 
 def load_mod(name: str, folder: Path, earlier: list[Mod]) -> Mod:
+    if len(earlier) >= MOST_MODS:
+        raise UsageError(f"an image takes at most {MOST_MODS} mods", "Join some into one.")
     shipped = {script.parent.name: script.parent for script in paths.DATA.glob("mods/*/run.sh")}
     if (path := find_own_mod(name, folder) or shipped.get(name.removeprefix("mods/"))) is None:
         beside = [

@@ -12,6 +12,7 @@ from sparkbuild.inside.patchfile import Patch, PatchFormatError, parse_patch, re
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.lockfile import Lock
 
+MOST_PATCHES = 200  # They share a line of the Dockerfile, which ends at 65,535 bytes.
 HEADER_HELP = "docs/patches.md shows the header that a patch needs."
 
 
@@ -74,6 +75,8 @@ _ours = cache(_checked)
 
 
 def load_patch(name: str, folder: Path, earlier: list[Patch]) -> Patch:
+    if len(earlier) >= MOST_PATCHES:
+        raise UsageError(f"an image takes at most {MOST_PATCHES} patches", "Join some into one.")
     if (path := folder / name).is_file():
         # A link to one of ours is that patch, whose files are not beside the link.
         patch = _checked(next((ours for ours in shipped().values() if ours.samefile(path)), path))

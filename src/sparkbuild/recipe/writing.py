@@ -9,7 +9,7 @@ import yaml
 from sparkbuild import paths
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.document import Node
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.validation import typed
 
 
@@ -48,7 +48,6 @@ def write_child(
         "extends": own.stem if catalog.is_shipped(own) else str(own),
         "description": description,
     }
-    with paths.replacing(file) as partial:
-        sections = {key: value for key, value in {"build": build, "serve": serve}.items() if value}
-        partial.write_text(as_yaml({**data, **sections}), "utf-8")
+    sections = {key: value for key, value in {"build": build, "serve": serve}.items() if value}
+    paths.write(file, as_yaml({**data, **sections}))
     return file

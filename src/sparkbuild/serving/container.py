@@ -17,7 +17,8 @@ from sparkbuild.node.folders import MODULES, Account
 from sparkbuild.node.labels import DETAILS_LABEL, LABEL, Details
 from sparkbuild.node.models import Copy
 from sparkbuild.serving import arguments
-from sparkbuild.serving.deployment import IN_GIB, Deployment
+from sparkbuild.serving.deciding import IN_GIB
+from sparkbuild.serving.deployment import Deployment
 from sparkbuild.serving.memory import GIB, WATCHDOG_FLOOR
 
 HOME = "/home/sparkbuild"

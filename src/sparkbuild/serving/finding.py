@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from sparkbuild import terminal
 from sparkbuild.cluster import remembered, ssh
 from sparkbuild.cluster.connection import Node, connected
 from sparkbuild.errors import HostError, UsageError, did_you_mean
@@ -32,6 +33,12 @@ class Search:
     deployments: list[Found] = field(default_factory=list)
     answered: list[str] = field(default_factory=list)
     failures: dict[str, HostError] = field(default_factory=dict)
+
+    def report_failures(self) -> None:
+        if not self.answered:
+            raise next(iter(self.failures.values()))
+        for error in self.failures.values():
+            terminal.notice(f"{error}. {error.remedy}")
 
     def choose(self, name: str | None, verb: str) -> list[Found]:
         """Those of this name, or the only one."""

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -13,6 +13,7 @@ from sparkbuild.node.labels import Container
 
 KEPT_RUNS = 10  # For each name.
 MOST_BYTES = 200 << 20  # For each node of a run, in each of two files.
+OLDER = ".old"
 
 
 def _runs(name: str | None) -> list[Path]:
@@ -32,13 +33,14 @@ def folder_for(name: str, launch: str) -> Path:
 
 def writer(folder: Path, rank: int, host: str) -> Callable[[str], None]:
     file = folder / f"{rank:02}-{quote(host, safe='@')}.log"
-    file.unlink(missing_ok=True)  # The container's log is read from its start.
+    for part in (file, file.with_suffix(OLDER)):
+        part.unlink(missing_ok=True)  # The container's log is read from its start.
 
     def append(text: str) -> None:
+        if file.exists() and file.stat().st_size > MOST_BYTES:
+            file.replace(file.with_suffix(OLDER))
         with file.open("a", encoding="utf-8") as out:
             out.write(text)
-            if out.tell() > MOST_BYTES:
-                file.replace(file.with_suffix(".old"))
 
     return append
 
@@ -47,6 +49,14 @@ def latest(name: str | None) -> dict[str, Path]:
     """The last run's files, by host."""
     files = sorted(file for folder in _runs(name)[-1:] for file in folder.glob("*.log"))
     return {unquote(file.stem.partition("-")[2]): file for file in files}
+
+
+def read(file: Path) -> Iterator[list[str]]:
+    """Its lines, a megabyte at a time."""
+    for part in filter(Path.exists, (file.with_suffix(OLDER), file)):
+        with part.open(encoding="utf-8", errors="replace", newline="") as text:
+            while lines := text.readlines(1 << 20):
+                yield lines
 
 
 def keep_and_remove(members: Sequence[tuple[Node, Container]]) -> None:

@@ -17,7 +17,7 @@ from sparkbuild.cluster.connection import Node, results
 from sparkbuild.errors import HostError, SparkbuildError, VerificationError
 from sparkbuild.node import containers, models
 from sparkbuild.node.runtime.supervise import STOPPED
-from sparkbuild.serving import checks, kept_logs, memory
+from sparkbuild.serving import checks, kept_logs, memory, node_checks
 from sparkbuild.serving.assets import hub_token
 from sparkbuild.serving.container import Site, plan_run, secret_names
 from sparkbuild.serving.deployment import Deployment
@@ -74,7 +74,7 @@ def _make_room(deployment: Deployment, survey: Survey) -> None:
 
 
 def _start(deployment: Deployment, survey: Survey, launch: str) -> list[Member]:
-    deployment = deployment.sized_for(survey.models, checks.machine_of(survey.peers[0]))
+    deployment = deployment.sized_for(survey.models, node_checks.machine_of(survey.peers[0]))
     links, token = checks.links(deployment, survey), hub_token(deployment.secrets)
     sites = [
         Site(

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from urllib.parse import urljoin
 
 from sparkbuild import downloads, paths, terminal
-from sparkbuild.errors import HostError, LockError, UsageError
+from sparkbuild.errors import LockError, UsageError
 from sparkbuild.inside.install_tree import hash_of_hashes
 from sparkbuild.network import read_network
-from sparkbuild.recipe.loader import Recipe
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.lockfile import Lock, Tree
 from sparkbuild.recipe.origins import Origin, Project, check_address
 from sparkbuild.trees import git
@@ -55,21 +54,11 @@ def _from_git(project: Project, address: str, ref: str, commit: str, target: Pat
 
 
 def _download(url: str, target: Path) -> None:
-    import requests
-
     terminal.notice(f"Downloading {url}")
-    bundle = read_network().ca_bundle
-    try:
-        with (
-            requests.get(url, stream=True, timeout=120, verify=str(bundle or "") or True) as answer,
-            target.open("wb") as file,
-        ):
-            answer.raise_for_status()
-            for chunk in answer.iter_content(1 << 20):
-                _refuse_if_huge(url, file.tell())
-                file.write(chunk)
-    except requests.RequestException as error:
-        raise HostError(f"cannot download {url}: {error}", "Check the URL and network.") from None
+    with target.open("wb") as file:
+        for chunk in downloads.chunks(url, read_network()):
+            _refuse_if_huge(url, file.tell())
+            file.write(chunk)
 
 
 def _refuse_if_huge(url: str, size: int) -> None:
@@ -97,13 +86,13 @@ def checked_out(
     project: Project, origin: Origin, folder: Path, commit: str = ""
 ) -> Iterator[Checkout]:
     """`folder` is the recipe's."""
-    with TemporaryDirectory(prefix="sparkbuild-") as scratch:
+    with paths.scratch() as scratch:
         try:
             if origin.git:
                 address = git.located(origin.git, folder)
-                checkout = _from_git(project, address, origin.ref, commit, Path(scratch))
+                checkout = _from_git(project, address, origin.ref, commit, scratch)
             elif origin.url:
-                checkout = _from_archive(origin.url, Path(scratch))
+                checkout = _from_archive(origin.url, scratch)
             else:
                 checkout = Checkout(folder / Path(origin.path).expanduser())
         except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:

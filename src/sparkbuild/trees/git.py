@@ -6,12 +6,10 @@ import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from filelock import FileLock
 
 from sparkbuild import paths, process, terminal
 from sparkbuild.errors import HostError, UsageError
+from sparkbuild.node import storage
 
 HEAD = "refs/default"
 EVERYTHING = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
@@ -81,7 +79,7 @@ class Clone:
         present = self.do("ls-tree", "--name-only", commit, "--", *wanted).splitlines()
         target.mkdir(parents=True, exist_ok=True)
         if present:
-            with TemporaryDirectory() as scratch:
+            with paths.scratch() as scratch:
                 self.do("archive", f"--output={scratch}/tree.tar", commit, "--", *present)
                 with tarfile.open(f"{scratch}/tree.tar") as archive:
                     archive.extractall(target, filter="data")
@@ -100,7 +98,10 @@ def clone_of(address: str, shallow: bool = False) -> Iterator[Clone]:
     """One for each address, so that two forks never share a branch's name."""
     folder = clones() / hashlib.sha256(repr((address, shallow)).encode()).hexdigest()[:24]
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "sparkbuild.lock"):
+    with storage.locked(folder):
+        # Nobody else works here now, so these are those of a git that was killed.
+        for stale in {*folder.glob("*.lock"), *folder.glob("refs/**/*.lock")}:
+            stale.unlink()
         clone = Clone(address, folder)
         clone.do("init", "--quiet", "--bare")
         (folder / "info").mkdir(exist_ok=True)

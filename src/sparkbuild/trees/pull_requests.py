@@ -1,9 +1,6 @@
 """Locking a pull request: its commit, and its diff from where it branched off."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from sparkbuild import terminal
+from sparkbuild import paths, terminal
 from sparkbuild.errors import UsageError
 from sparkbuild.recipe.lockfile import PullRequest
 from sparkbuild.recipe.origins import Project
@@ -29,14 +26,14 @@ def _diff(clone: git.Clone, project: Project, base: str, head: str) -> bytes:
     """Only what reaches the image, so that a test or a page cannot conflict."""
     places = {s: t for part in LAYOUTS[project].values() for s, t in part.items() if s != "tools"}
     diffs = []
-    with TemporaryDirectory() as scratch:
+    with paths.scratch() as scratch:
         for source, target in places.items():
             prefix = target.removesuffix(source.removeprefix("3rdparty/"))
             options = ["-p", "--binary", "--no-renames", f"--output={scratch}/diff"]
             options += ["--relative=3rdparty"] if source.startswith("3rdparty/") else []
             options += [f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"]
             clone.do("diff-tree", *options, base, head, "--", source)
-            diffs.append(Path(scratch, "diff").read_bytes())
+            diffs.append((scratch / "diff").read_bytes())
     return b"".join(diffs)
 
 

@@ -1,0 +1,92 @@
+"""`report`."""
+
+import json
+import platform as host
+import re
+import sys
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from sparkbuild import paths, process, terminal
+from sparkbuild.errors import UsageError, VerificationError
+from sparkbuild.network import Network, read_network
+from sparkbuild.recipe.loader import load_recipe
+
+
+def _steps(serve: bool, trusted: bool, results: Path) -> dict[str, list[str]]:
+    trust = ["--trust"] * trusted
+    steps = {
+        "machine": ["doctor", "--solo"],
+        "build": ["build", *trust],
+        "self-test": ["verify", "--gpu"],
+        "kernels": ["bench", "--kernels", f"--output={results}/kernels", *trust],
+    }
+    serving = ["bench", "--solo", f"--output={results}/serving", *trust]
+    return steps | ({"serving": serving} if serve else {})
+
+
+def _anonymous(value: Any, network: Network) -> Any:
+    if isinstance(value, dict):
+        return {_anonymous(key, network): _anonymous(v, network) for key, v in value.items()}
+    if isinstance(value, list):
+        return [_anonymous(each, network) for each in value]
+    if not isinstance(value, str):
+        return value
+    personal = {
+        r"\w+://(?!127\.0\.0\.1)[^/\s]+": "<url>",
+        rf"{re.escape(str(Path.home()))}\b": "~",
+        rf"(?<![\w-]){re.escape(host.node())}(?![\w-])": "<host>",
+        r"GPU-[0-9a-f-]{36}": "<gpu>",
+    }
+    text = network.redact(value)
+    for pattern, stand_in in personal.items():
+        text = re.sub(pattern, stand_in, text)
+    return text
+
+
+def _run(words: list[str]) -> dict[str, Any]:
+    """In a process of its own, so that a crash is a result like any other."""
+    start, lines = time.monotonic(), list[str]()
+    command = [sys.executable, "-P", "-m", "sparkbuild", *words, "--json"]
+    status = process.stream(command, lines.append, stderr=None)
+    result = None
+    with suppress(ValueError):
+        result = json.loads("\n".join(lines))
+    return {"exit_code": status, "seconds": round(time.monotonic() - start, 1), "result": result}
+
+
+def report(name: str, serve: bool, file: Path, platform: str, trusted: bool) -> None:
+    recipe, network = load_recipe(name, check_serving=True), read_network()
+    if file.exists():
+        raise UsageError(f"{file} exists already", "Remove it, or name another with --output.")
+    done: dict[str, dict[str, Any]] = {}
+    found = {
+        "format": 1,
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "sparkbuild": version("sparkbuild"),
+        "system": host.platform(),
+        "recipe": recipe.name,
+        "steps": done,
+    }
+    paths.write(file, json.dumps(found))  # A path that cannot be written fails now.
+    with paths.scratch() as results:
+        for step, words in _steps(serve, trusted, results).items():
+            terminal.notice(f"\n== {step} ==")
+            done[step] = _anonymous(
+                _run([*words, f"--recipe={name}", f"--platform={platform}"]), network
+            )
+            paths.write(file, json.dumps(found, indent=1) + "\n")
+            if step == "build" and done[step]["exit_code"]:
+                break
+    failed = [step for step in done if done[step]["exit_code"]]
+    rows = [[s, "FAILED" if s in failed else "passed", f"{done[s]['seconds']:.0f} s"] for s in done]
+    terminal.table(["Step", "Result", "Time"], rows)
+    terminal.result(f"Wrote {file}")
+    if failed:
+        raise VerificationError(
+            f"{', '.join(failed)} failed", "The report says why. Please send it."
+        )
