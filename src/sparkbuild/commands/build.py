@@ -10,13 +10,14 @@ from sparkbuild.engine import connect
 from sparkbuild.errors import UsageError
 from sparkbuild.image import disk, last_built
 from sparkbuild.image.building import ensure_image
-from sparkbuild.image.plan import Plan, checked_reference, is_content_tag, make_plan
+from sparkbuild.image.plan import Plan, is_content_tag, make_plan
 from sparkbuild.image.reports import refuse_failures
 from sparkbuild.image.verification import checks_for
 from sparkbuild.recipe import consent
 from sparkbuild.recipe.flags import Flags
 from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.loader import load_recipe
+from sparkbuild.recipe.model import checked_reference
 from sparkbuild.recipe.origins import Origin
 from sparkbuild.registry import names
 

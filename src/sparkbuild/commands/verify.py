@@ -9,9 +9,10 @@ from sparkbuild.engine import Engine, Image, connect
 from sparkbuild.errors import PrerequisiteError, UsageError, did_you_mean
 from sparkbuild.image import last_built, self_test, verification
 from sparkbuild.image.contents import Contents, carried
-from sparkbuild.image.plan import architecture_of, checked_reference, make_plan
+from sparkbuild.image.plan import architecture_of, make_plan
 from sparkbuild.image.reports import Report, refuse_failures
 from sparkbuild.recipe.loader import load_recipe
+from sparkbuild.recipe.model import checked_reference
 
 
 def show_report(report: Report) -> None:

@@ -18,7 +18,7 @@ from sparkbuild.inside.patchfile import VLLM_SOURCE, Patch
 from sparkbuild.recipe import catalog
 from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.lockfile import Architecture, Lock
-from sparkbuild.recipe.model import IMAGE_REFERENCE, Build
+from sparkbuild.recipe.model import Build, checked_reference
 from sparkbuild.recipe.mods import Mod
 from sparkbuild.recipe.origins import PROJECTS
 from sparkbuild.recipe.patches import pull_request_patches
@@ -113,12 +113,6 @@ def changed_inputs(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
         return f"{name} changed" + ("" if is_hash else f" from {old[name]} to {new[name]}")
 
     return [change(name) for name in {**new, **old} if old.get(name) != new.get(name)]
-
-
-def checked_reference(reference: str, option: str) -> str:
-    if not re.fullmatch(IMAGE_REFERENCE, reference):
-        raise UsageError(f"{option}: {reference!r} is not an image's name", "Write name:tag.")
-    return reference
 
 
 def architecture_of(platform: str) -> Architecture:

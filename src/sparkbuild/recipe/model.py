@@ -73,6 +73,12 @@ def _module(name: str) -> str:
     raise mistake(f"{name} is not a module that can be compiled ahead", did_you_mean(name, known))
 
 
+def checked_reference(reference: str, option: str) -> str:
+    if not re.fullmatch(IMAGE_REFERENCE, reference):
+        raise UsageError(f"{option}: {reference!r} is not an image's name", "Write name:tag.")
+    return reference
+
+
 def package_name(name: str) -> str:
     from packaging.utils import canonicalize_name  # Slow to import, and few recipes name one.
 
@@ -176,7 +182,7 @@ class Serve(Strict):
     )
     mounts: list[Mount] = Field([], description="SOURCE:TARGET or SOURCE:TARGET:ro, on each node")
     image: Reference | None = Field(None, description="Serve from this image, and build none")
-    expect: Expect = Field(Expect(), description="Backends without which a launch fails")
+    expect: Expect = Field(default_factory=Expect, description="Backends without which a launch fails")
 
 
 class Settings(Strict):
@@ -185,7 +191,7 @@ class Settings(Strict):
     imported: str = Field("", description="Where it is from, if that is someone else")
     model: ModelName = Field("", description="A Hugging Face model or a folder; a stack has none")
     build: Build
-    serve: Serve = Serve()
+    serve: Serve = Field(default_factory=Serve)
 
 
 def json_schema() -> dict[str, Any]:

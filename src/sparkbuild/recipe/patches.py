@@ -4,8 +4,6 @@ import os
 from functools import cache
 from pathlib import Path
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
 from sparkbuild import paths
 from sparkbuild.errors import UsageError, did_you_mean
 from sparkbuild.inside.patchfile import Patch, PatchFormatError, parse_patch, read_patch
@@ -55,6 +53,8 @@ def pull_request_patches(lock: Lock) -> list[Patch]:
 
 
 def _checked(path: Path) -> Patch:
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
     try:
         patch = read_patch(path)
         SpecifierSet(patch.versions)
@@ -71,7 +71,7 @@ def _checked(path: Path) -> Patch:
     return patch
 
 
-_ours = cache(_checked)
+_ours = cache(read_patch)
 
 
 def load_patch(name: str, folder: Path, earlier: list[Patch]) -> Patch:

@@ -3,19 +3,19 @@
 import ipaddress
 import os
 import re
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sparkbuild import DEFAULT_PLATFORM, DEFAULT_RECIPE, terminal
 from sparkbuild.cluster import remembered, ssh
 from sparkbuild.errors import LockError, Problem, UsageError, did_you_mean
 from sparkbuild.image import last_built
-from sparkbuild.image.plan import Plan, checked_reference, derive, make_plan
 from sparkbuild.recipe import known_mods
 from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.recipe.lockfile import nearby_locks, read_lock
-from sparkbuild.recipe.model import MOUNT, Serve
+from sparkbuild.recipe.model import MOUNT, Serve, checked_reference
 from sparkbuild.recipe.mods import Mod, load_mod
 from sparkbuild.recipe.serving import (
     PARALLEL_SIZES,
@@ -28,6 +28,9 @@ from sparkbuild.serving import arguments, assets, memory
 from sparkbuild.serving.arguments import Settings
 from sparkbuild.serving.deployment import Deployment
 from sparkbuild.serving.options import CAN_BE_IGNORED, Options
+
+if TYPE_CHECKING:
+    from sparkbuild.image.plan import Plan
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_UTILIZATION = 0.8  # vLLM's own default can be all of the memory, the host's included.
@@ -183,7 +186,12 @@ def _added_mods(recipe: Recipe, options: Options, blockers: list[str] | None) ->
     return mods
 
 
-def _builds(plan: Plan, foreign: str | None, mods: list[Mod], ray: bool) -> list[Plan]:
+def _builds(
+    recipe: Recipe, platform: str, base: str | None, foreign: str | None, mods: list[Mod], ray: bool
+) -> "list[Plan]":
+    from sparkbuild.image.plan import derive, make_plan
+
+    plan = make_plan(recipe, platform, base)
     lacks_ray = ray and not foreign and "ray" not in plan.build.packages
     builds = [] if foreign else [plan]
     return (
@@ -247,6 +255,7 @@ def decide(
     if not re.fullmatch(r"[^\W_][\w.-]{0,59}", name, re.ASCII):
         remedy = "Give --name up to 60 letters, digits, dots and dashes."
         raise UsageError(f"{name!r} cannot name a deployment", remedy)
+    mods = _added_mods(recipe, options, blockers)
     return Deployment(
         name=name,
         recipe=recipe,
@@ -255,9 +264,7 @@ def decide(
         size=size,
         platform=platform,
         base=base,
-        builds=_builds(
-            make_plan(recipe, platform, base), foreign, _added_mods(recipe, options, blockers), ray
-        ),
+        plan_builds=cache(partial(_builds, recipe, platform, base, foreign, mods, ray)),
         pull_from=names.parse(options.pull_from, "--pull-from") if options.pull_from else None,
         foreign_image=foreign,
         assets=files,

@@ -2,10 +2,10 @@
 
 import ipaddress
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from sparkbuild.image.plan import Plan
 from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.lockfile import Interface
 from sparkbuild.recipe.serving import (
@@ -17,6 +17,9 @@ from sparkbuild.serving.arguments import Settings
 from sparkbuild.serving.options import Options
 from sparkbuild.serving.shape import Model
 
+if TYPE_CHECKING:
+    from sparkbuild.image.plan import Plan
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -27,7 +30,7 @@ class Deployment:
     size: int
     platform: str
     base: str | None
-    builds: list[Plan]  # Each on top of the one before.
+    plan_builds: "Callable[[], list[Plan]]"  # Once, and only if asked: it renders Dockerfiles.
     pull_from: names.Repository | None
     foreign_image: str | None
     assets: list[assets.Asset]  # The model first.
@@ -41,6 +44,11 @@ class Deployment:
     ray: bool
     locked: bool
     cache: str = ""  # Sets its kernel caches apart from the image's usual ones.
+
+    @property
+    def builds(self) -> "list[Plan]":
+        """Each on top of the one before."""
+        return self.plan_builds()
 
     @property
     def image(self) -> str:
