@@ -20,6 +20,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import docker
+from timing import SPARKBUILD, row
 
 from sparkbuild import paths
 from sparkbuild.engine import connect
@@ -47,13 +48,9 @@ ONLINE = (
 api = docker.from_env(timeout=900).api
 
 
-def row(name: str, figure: str) -> None:
-    print(f"| {name} | {figure} |", flush=True)
-
-
 def sparkbuild(*arguments: str | Path) -> tuple[float, Any, str]:
     """The whole process's seconds, its result, and its progress lines."""
-    command = [Path(sys.executable).with_name("sparkbuild"), *arguments, "--json"]
+    command = [SPARKBUILD, *arguments, "--json"]
     start = time.monotonic()
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:

@@ -1,15 +1,13 @@
 """Time `launch`, `doctor` and the copy to nodes, and print a Markdown table. It needs root.
 
-    scripts/with-engine .venv/bin/python scripts/benchmark_launch.py PATH/TO/sparkrun
+    scripts/with-engine .venv/bin/python scripts/benchmark_launch.py
 
 It builds the default recipe for this machine's platform, and needs 45 GB of disk beside that.
 """
 
 import json
 import os
-import platform
 import shutil
-import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -19,62 +17,7 @@ from tempfile import TemporaryDirectory
 
 import rig
 from rig import Rig, run
-
-SPARKBUILD = Path(sys.executable).with_name("sparkbuild")
-NATIVE = ("--platform", "linux/arm64" if platform.machine() == "aarch64" else "linux/amd64")
-CONFIG = {"num_hidden_layers": 2, "num_attention_heads": 8, "hidden_size": 64}
-# The same model and settings as qwen35-122b, in sparkrun's format.
-THEIR_RECIPE = """\
-model: Sehyo/Qwen3.5-122B-A10B-NVFP4
-runtime: vllm
-container: vllm-node
-defaults: {gpu_memory_utilization: 0.8, max_model_len: 32768, tensor_parallel: 1}
-"""
-
-
-def row(name: str, figure: str) -> None:
-    print(f"| {name} | {figure} |", flush=True)
-
-
-def timed(*command: object) -> float:
-    start = time.monotonic()
-    run(*command)
-    return time.monotonic() - start
-
-
-def interleaved(cases: Sequence[Callable[[], float]], rounds: int) -> list[float]:
-    """Each case's median, after a round to warm up."""
-    times = [[case() for case in cases] for _ in range(rounds + 1)][1:]
-    return [*map(statistics.median, zip(*times, strict=True))]
-
-
-def offline_in(folder: Path) -> tuple[str, ...]:
-    """A command's prefix. By default, sparkrun sends telemetry and clones registries."""
-    (config := folder / ".config/sparkrun").mkdir(parents=True)
-    (config / "registries.yaml").write_text("registries: []\n")
-    return (
-        "unshare",
-        "-rn",
-        "env",
-        f"HOME={folder}",
-        "SPARKRUN_NO_TELEMETRY=1",
-        "HF_HUB_OFFLINE=1",
-    )
-
-
-def dry_runs(sparkrun: str, folder: Path) -> None:
-    (recipe := folder / "theirs.yaml").write_text(THEIR_RECIPE)
-    offline = offline_in(folder)
-    ours, theirs = interleaved(
-        [
-            lambda: timed(*offline, SPARKBUILD, "launch", "--solo", "--dry-run"),
-            lambda: timed(
-                *offline, sparkrun, "run", recipe, "--solo", "--hosts=localhost", "--dry-run"
-            ),
-        ],
-        rounds=11,
-    )
-    row("Dry run", f"{ours:.2f} s; sparkrun {theirs:.2f} s, {theirs / ours:.1f} times as long")
+from timing import NATIVE, SPARKBUILD, interleaved, row, timed, write_model
 
 
 def checks(cluster: Rig, recipe: Path) -> None:
@@ -135,16 +78,13 @@ def overhead(cluster: Rig, recipe: Path) -> None:
     row("Until the container runs", f"solo {solo:.2f} s, on another machine {remote:.2f} s")
 
 
-def main(sparkrun: str) -> None:
+def main() -> None:
     print("| Case | Measured |\n|---|---|")
     with TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["XDG_STATE_HOME"] = str(folder / "state")
-        dry_runs(sparkrun, folder)
         shutil.copytree(rig.STAND_IN, folder / "stand-in")
-        (model := folder / "model").mkdir()
-        for file in ("config.json", "tokenizer.json", "model.safetensors"):
-            (model / file).write_text(json.dumps(CONFIG))
+        write_model(folder / "model")
         recipe = folder / "benchmark.yaml"
         recipe.write_text("extends: vllm-0.34\nmodel: ./model\nbuild: {mods: [./stand-in]}\n")
         run(SPARKBUILD, "build", "-r", recipe, *NATIVE)
@@ -157,4 +97,4 @@ def main(sparkrun: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -14,7 +14,8 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmark import api, from_cold, row, sparkbuild
+from benchmark import api, from_cold, sparkbuild
+from timing import row
 
 from sparkbuild import downloads
 from sparkbuild.network import read_network

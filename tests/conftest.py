@@ -84,3 +84,12 @@ def new_home(monkeypatch, tmp_path):
         "VLLM_API_KEY",
     ):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def fresh_machine():
+    from rig.registry import fresh_machine
+
+    if os.geteuid():
+        pytest.skip("a second engine needs root")
+    return fresh_machine

@@ -5,11 +5,14 @@ import json
 import os
 import platform
 import random
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 from textwrap import dedent
+
+from rig import wait_for
 
 from sparkbuild.recipe.lockfile import read_lock
 
@@ -35,6 +38,23 @@ def cli(*arguments, expect=0, env=None, program=SPARKBUILD, cwd=None):
 
 def cli_json(command, *arguments, **options):
     return json.loads(cli(command, "--json", *arguments, **options).stdout)
+
+
+def start(*arguments, env=None):
+    return subprocess.Popen(
+        [SPARKBUILD, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env={**os.environ, **(env or {})},
+    )
+
+
+def stop_engine(machine):
+    """That of a fresh_machine."""
+    pid = Path(machine["DOCKER_HOST"].removeprefix("unix://")).with_name("pid")
+    os.kill(int(pid.read_text()), signal.SIGTERM)
+    wait_for(lambda: not pid.exists())
 
 
 def docker(*arguments):

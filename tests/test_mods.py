@@ -1,7 +1,7 @@
 import zipfile
 
 import pytest
-from support import write
+from support import cli, diff, write, write_mod, write_patch, write_recipe
 
 from sparkbuild.errors import UsageError
 from sparkbuild.recipe import mods
@@ -63,3 +63,13 @@ def test_two_mods_cannot_share_a_name(tmp_path):
     first = load_mod("mods/no-usage-stats", tmp_path, [])
     with pytest.raises(UsageError, match="two mods are named no-usage-stats"):
         load_mod("no-usage-stats", tmp_path, [first])
+
+
+def test_more_mods_or_patches_than_an_image_can_take_are_refused(tmp_path):
+    mods = [write_mod(tmp_path, f"mod{number}", "true") for number in range(81)]
+    patches = [
+        write_patch(tmp_path / f"{n}.patch", diff("vllm/a", "", "a\n")).name for n in range(201)
+    ]
+    cli("check", write_recipe(tmp_path, mods=mods[1:], patches=patches[1:]))
+    said = cli("check", write_recipe(tmp_path, mods=mods, patches=patches), expect=2).stderr
+    assert "at most 80 mods" in said and "at most 200 patches" in said

@@ -1,6 +1,8 @@
 import pytest
+from support import cli
 
 from sparkbuild.node.runtime.supervise import ENDED, STARTED
+from sparkbuild.serving import kept_logs
 from sparkbuild.serving.server_log import ServerLog
 
 PREFIX = "\x1b[0;36m(Worker_TP0 pid=91)\x1b[0;0m INFO 01-02 10:00:00 [x.py:1] "
@@ -107,3 +109,12 @@ def test_warnings_are_given_once():
     assert log.warnings == [
         "Unknown vLLM environment variable detected: VLLM_X; it is being ignored."
     ]
+
+
+def test_a_kept_log_is_read_across_its_two_files(new_home, no_engine, monkeypatch):
+    monkeypatch.setattr(kept_logs, "MOST_BYTES", 10)
+    keep = kept_logs.writer(kept_logs.folder_for("mine", "1"), 0, "node")
+    for number in range(4):
+        keep(f"line {number}\n")
+    assert cli("logs", "mine").stdout == "line 0\nline 1\nline 2\nline 3\n"
+    assert cli("logs", "mine", "--tail=3").stdout == "line 1\nline 2\nline 3\n"

@@ -12,6 +12,7 @@ from typing import Any
 
 import docker
 import requests
+import urllib3
 from docker.context.config import get_current_context_name
 from docker.errors import APIError, DockerException, NotFound
 from packaging.version import Version
@@ -151,7 +152,9 @@ class Engine:
         context = os.environ.get("DOCKER_CONTEXT") or get_current_context_name()
         builder = "default" if os.environ.get("DOCKER_HOST") else context
         command = ["docker", "buildx", "build", f"--builder={builder}", "--progress=plain"]
-        return process.stream([*command, *arguments], on_line, env)
+        if status := process.stream([*command, *arguments], on_line, env):
+            self._api.ping()  # When the engine stops, buildx only says that it was canceled.
+        return status
 
     def build_cache(self) -> list[CacheRecord]:
         return [
@@ -230,8 +233,10 @@ def connect() -> Iterator[Engine]:
         if Version(api.api_version) < OLDEST_API:
             raise PrerequisiteError("this Docker engine is too old", "Install Docker 23 or newer.")
         yield engine
-    except (DockerException, requests.RequestException) as error:
-        cause = getattr(error, "explanation", None) or error
+    # The library reads a push's or pull's events straight from urllib3.
+    except (DockerException, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        gone = isinstance(error, requests.ConnectionError | urllib3.exceptions.ProtocolError)
+        cause = "it stopped answering" if gone else getattr(error, "explanation", None) or error
         remedy = "Check that it is running and that its disk has room, then try again."
         raise HostError(f"the Docker engine failed: {cause}", remedy) from None
     finally:

@@ -225,6 +225,33 @@ def test_a_killed_controller_takes_its_foreground_server_with_it(owner, rig):
     wait_for(lambda: not rig.nodes[0].containers())
 
 
+def test_a_launch_that_is_killed_at_any_point_leaves_a_proven_server_or_nothing(owner, rig):
+    node, options = rig.nodes[0], (*ONE, "-d", "-e", "DELAY=0.5")
+    owner.run("launch", *options)
+    owner.run("stop")
+    began = time.monotonic()
+    owner.run("launch", *options)
+    seconds = time.monotonic() - began
+    for tenths in range(2, 11):
+        owner.run("stop")
+        launch = owner.start(*options)
+        time.sleep(seconds * tenths / 10)
+        launch.kill()
+        launch.communicate()
+        wait_for(lambda: not run(*node.enter(), "pgrep", "--full", "memfd_create", check=False))
+        assert [each["state"] for each in owner.json("status")["deployments"]] in ([], ["ready"])
+    owner.run("stop")
+    assert not node.containers()
+
+
+def test_of_two_launches_at_once_one_serves_and_the_other_says_why_not(owner, rig):
+    both = [owner.start(*ONE, "-d") for _ in range(2)]
+    said = {launch.communicate()[0]: launch.returncode for launch in both}
+    [refusal] = [text for text, status in said.items() if status]
+    assert "already" in refusal and "Traceback" not in refusal
+    assert owner.json("status", "--check")["deployments"][0]["state"] == "ready"
+
+
 @pytest.mark.parametrize("foreign", [False, True])
 def test_a_mod_makes_a_thin_image_with_caches_of_its_own(owner, rig, foreign):
     node = rig.nodes[0]

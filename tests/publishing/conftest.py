@@ -98,10 +98,3 @@ def join(monkeypatch, tmp_path):
 @pytest.fixture
 def team(join, bearer):
     return join(bearer)
-
-
-@pytest.fixture
-def fresh_machine():
-    if os.geteuid():
-        pytest.skip("a second engine needs root")
-    return rigs.fresh_machine

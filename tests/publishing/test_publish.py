@@ -4,12 +4,13 @@ import json
 import re
 import signal
 import threading
+from contextlib import suppress
 
 import pytest
 from rig import registry as rigs
 from spdx_tools.spdx.parser.jsonlikedict.json_like_dict_parser import JsonLikeDictParser
 from spdx_tools.spdx.validation.document_validator import validate_full_spdx_document
-from support import NATIVE, SITE, cli, cli_json, docker, inspect, write, write_recipe
+from support import NATIVE, SITE, cli, cli_json, docker, inspect, stop_engine, write, write_recipe
 
 from sparkbuild.registry.documents import MANIFEST, NOTHING, manifest_blob
 
@@ -182,6 +183,22 @@ def test_a_publisher_that_is_killed_leaves_the_tags_good(team, method, path, int
     assert not done["built"] and team.tags()[READABLE] == done["digest"] != good["digest"]
     assert team.front.address not in docker("images")
     assert team.json("rollback", f"{team.repository}:{READABLE}")["to"] == tag_of(good)
+
+
+def test_an_engine_that_stops_in_a_pull_is_named(team, fresh_machine):
+    index = team.registry.manifest(tag_of(team.publish())).manifest
+    layer = team.registry.part(index.manifests[0].digest).manifest.layers[0].digest
+    with fresh_machine() as machine:
+        first = threading.Lock()
+
+        def stop(method, path):
+            if path.endswith(layer):
+                with first, suppress(FileNotFoundError):
+                    stop_engine(machine)
+
+        team.front.trouble = stop
+        failed = team.build("--pull-from", team.repository, env=machine, expect=7)
+    assert "engine" in failed["error"]
 
 
 def test_two_publishers_at_once_never_change_the_content_tag(team, fresh_machine):

@@ -1,8 +1,11 @@
 """`recipes` and `check`."""
 
+from pathlib import Path
+
 from sparkbuild import terminal
 from sparkbuild.errors import LockError, PrerequisiteError, UsageError
 from sparkbuild.recipe import catalog
+from sparkbuild.recipe.loaded import Recipe
 from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.recipe.serving import nodes_needed, without_secrets
 
@@ -47,9 +50,7 @@ def list_recipes(as_json: bool) -> None:
     )
 
 
-def _checked(name: str) -> dict[str, object]:
-    recipe = load_recipe(name, check_serving=True)
-    lock_path, _ = recipe.locked
+def _described(recipe: Recipe, lock_path: Path) -> dict[str, object]:
     serve = without_secrets(recipe.settings.serve)
     resolved = recipe.settings.model_copy(update={"serve": serve}).model_dump(exclude={"extends"})
     return {"ok": True, "problems": [], "lock": str(lock_path), "recipe": resolved}
@@ -59,8 +60,11 @@ def check(names: list[str], as_json: bool) -> None:
     results, failures = [], []
     for name in names:
         try:
-            results.append(_checked(name))
-            if not as_json:
+            recipe = load_recipe(name, check_serving=True)
+            lock_path, _ = recipe.locked
+            if as_json:
+                results.append(_described(recipe, lock_path))
+            else:
                 terminal.result(
                     f"{name if names[1:] else catalog.find(name).stem}: no mistakes found"
                 )

@@ -127,7 +127,8 @@ def create_lock(
         resolver = Resolver(network, {wheel.name: wheel.version for wheel in preferred})
         terminal.notice(f"Resolving vLLM {pins.vllm} for {' and '.join(PLATFORMS)}")
         wheels = {name: resolver.image(pins, trees, name) for name in PLATFORMS.values()}
-        tools = {name: resolver.tools(name) for name in PLATFORMS.values()}
+        if upgrade:  # No pin bears on them, and a new tool would rerun every download.
+            tools = {name: resolver.tools(name) for name in PLATFORMS.values()}
     vllm, cutlass = previous.sources.vllm, previous.sources.cutlass
     if upgrade or vllm.version != release:
         vllm = vllm_source(release, network)

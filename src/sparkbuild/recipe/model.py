@@ -182,7 +182,9 @@ class Serve(Strict):
     )
     mounts: list[Mount] = Field([], description="SOURCE:TARGET or SOURCE:TARGET:ro, on each node")
     image: Reference | None = Field(None, description="Serve from this image, and build none")
-    expect: Expect = Field(default_factory=Expect, description="Backends without which a launch fails")
+    expect: Expect = Field(
+        default_factory=Expect, description="Backends without which a launch fails"
+    )
 
 
 class Settings(Strict):

@@ -115,6 +115,13 @@ def test_the_shipped_mod_turns_usage_reporting_off(built):
             "calls _C::cutlass_moe_mm after a passed",
         ),
         ("gate", f"sed -i '/environ.pop(K64/d' {GATE}", "K=64 tiles are offered with no self-test"),
+        (
+            "trimmed",
+            "echo > a.c; gcc -shared a.c -Wl,-soname,libcusolverMg.so.12 -o gone.so; "
+            f"gcc -shared a.c -Wl,--no-as-needed gone.so -o {SITE}/torch/lib/needy.so",
+            "needy.so needs libcusolverMg.so.12, which was removed",
+        ),
+        ("trimmed", f"echo > {SITE}/triton/_C/libtriton.so", "libtriton.so: file too short"),
         ("flashinfer", "rm /usr/local/cuda/nvvm/bin/cicc", "cicc"),
         ("flashinfer", "rm /usr/local/cuda/lib/stubs/libcuda.so", "cannot find -lcuda"),
         (
