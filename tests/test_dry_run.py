@@ -74,9 +74,13 @@ def test_the_launcher_flags_all_take_effect(tmp_path):
     head, worker = planned(*flags.split(), env={"B": "b"}, cwd=tmp_path)["nodes"]
     argv, served = head["argv"], vllm(head["argv"])
     assert (head["host"], worker["host"], values(argv, "--name")) == ("a", "me@b", ["sparkbuild-x"])
-    assert {"A=1", "B=b", "NCCL_SOCKET_IFNAME=eth9", "NCCL_IB_HCA=r1,r2", "NCCL_DEBUG=INFO"} <= set(
-        values(argv, "-e")
-    )
+    assert {
+        "A=1",
+        "B=b",
+        "NCCL_SOCKET_IFNAME==eth9",
+        "NCCL_IB_HCA==r1,r2",
+        "NCCL_DEBUG=INFO",
+    } <= set(values(argv, "-e"))
     assert {"data:/named", f"{tmp_path}/d:/d:ro"} <= set(values(argv, "-v")) and "theirs:1" in argv
     wanted = {
         "--master-port": "1234",

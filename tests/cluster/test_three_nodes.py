@@ -31,8 +31,9 @@ def test_a_switch_with_different_ports_users_and_image_stores(owner, rig):
             f"10.1.0.{rank + 1}",
             "2",
         )
-        assert env["NCCL_SOCKET_IFNAME"] == env["GLOO_SOCKET_IFNAME"] == f"enp1s0f{port}np{port}"
-        assert env["NCCL_IB_HCA"] == f"rocep1s0f{port},roceP2p1s0f{port}"
+        assert env["GLOO_SOCKET_IFNAME"] == f"enp1s0f{port}np{port}"
+        assert env["NCCL_SOCKET_IFNAME"] == f"=enp1s0f{port}np{port}"
+        assert env["NCCL_IB_HCA"] == f"=rocep1s0f{port},roceP2p1s0f{port}"
         assert "NCCL_IB_GID_INDEX" not in env and "NCCL_IB_MERGE_NICS" not in env
         assert node.docker("exec", "sparkbuild-mine", "ls", "/dev/infiniband") == "uverbs0"
     ports = run(*rig.nodes[0].enter(), "ss", "-ltn")
@@ -63,7 +64,7 @@ def test_a_mesh_from_one_of_its_own_nodes(owner, rig):
         assert fast_bytes(node) > 10e6 and node.received("enP7s7") - earlier < 1e6
     for node in rig.nodes:
         env = owner.seen(node)["env"]
-        assert (env["NCCL_SOCKET_IFNAME"], env["VLLM_HOST_IP"]) == ("enP7s7", node.address)
+        assert (env["NCCL_SOCKET_IFNAME"], env["VLLM_HOST_IP"]) == ("=enP7s7", node.address)
         assert len(env["NCCL_IB_HCA"].split(",")) == 4
         assert (env["NCCL_NET_PLUGIN"], env["NCCL_IB_MERGE_NICS"]) == ("none", "0")
 

@@ -131,28 +131,40 @@ class Strict(BaseModel):
 class Pins(Strict):
     """The keys that a lock answers for."""
 
-    vllm: Pin = Field(description="vLLM's release, or where its source is")
-    flashinfer: Pin = Field(description="FlashInfer's release, or where its source is")
-    cutlass: Pin = Field(description="The CUTLASS that our kernels are compiled against")
+    vllm: Pin = Field(description="vLLM's release, or its source: git and ref, url, or path")
+    flashinfer: Pin = Field(description="FlashInfer's release, or its source")
+    cutlass: Pin = Field(
+        description="For our kernels: 4.9.0, 4.5.0, 4.4.2 without the K=64 patches, or a source"
+    )
     cuda: Cuda = Field("13.0", description="The CUDA toolchain, in the build and in the image")
-    base: Reference = Field("debian:trixie-slim", description="The base image, a Debian 13")
+    base: Reference = Field("debian:trixie-slim", description="Any image that is Debian 13")
     packages: dict[PackageName, Release] = Field(
-        {}, description="Python packages to add, or to hold at another version than vLLM asks for"
+        {},
+        description="Python packages by name and version, to add or to hold against vLLM's wishes",
     )
     pull_requests: Annotated[
         dict[Literal["vllm", "flashinfer"], PullRequests], AfterValidator(_pull_requests)
-    ] = Field({}, description="Numbers, or REPOSITORY/pull/N, applied in order before the patches")
+    ] = Field(
+        {},
+        description="Under vllm and flashinfer: numbers or REPOSITORY/pull/N, before the patches",
+    )
 
 
 class Build(Pins):
-    arch: Arch = Field("sm_121f", description="The GPU that our kernels are compiled for")
+    arch: Arch = Field(
+        "sm_121f",
+        description="Or sm_120f, sm_121a, sm_120a. With no suffix the kernels would trap",
+    )
     strategy: Literal["overlay", "source"] = Field(
-        "overlay", description="Compile only our kernels, or vLLM's own libraries as well"
+        "overlay",
+        description="overlay compiles only our kernels, and source vLLM's own libraries too",
     )
     revision: int = Field(0, ge=0, description="Raise it to take in Debian's updates")
     patches: list[str] = Field([], description="Shipped patches by name, or files, in order")
     mods: list[str] = Field([], description="Shipped mods by name, folders or zips, in order")
-    moe_configs: list[str] = Field([], description="Tuned Triton MoE files for vLLM to load")
+    moe_configs: list[str] = Field(
+        [], description="Tuned Triton files, put in VLLM_TUNED_CONFIG_FOLDER"
+    )
     modules: list[Module] = Field([], description="FlashInfer's, to compile before weights load")
     prebuild: bool = Field(False, description="Compile those into the image, not at a first launch")
 
@@ -168,29 +180,38 @@ class Build(Pins):
 class Expect(Strict):
     """The backends that vLLM must choose. A list allows any of its names."""
 
-    moe: Names = Field([], description="Such as FLASHINFER_CUTLASS")
-    dense: Names = Field([], description="Such as FlashInferCutlassNvFp4LinearKernel")
-    attention: Names = Field([], description="Such as FLASHINFER")
+    moe: Names = Field([], description="The MoE backend, such as FLASHINFER_CUTLASS")
+    dense: Names = Field(
+        [], description="The linear kernel, such as FlashInferCutlassNvFp4LinearKernel"
+    )
+    attention: Names = Field([], description="The attention backend, such as FLASHINFER")
 
 
 class Serve(Strict):
     args: dict[str, JsonValue] = Field(
-        {}, description="vLLM's flags without the dashes; a map becomes JSON, true a bare flag"
+        {},
+        description="vLLM's flags without dashes. A map is JSON, true a bare flag, false its opposite",
     )
     env: dict[Variable, Annotated[str, _ANY_SCALAR]] = Field(
         {}, description="The server's environment variables"
     )
     mounts: list[Mount] = Field([], description="SOURCE:TARGET or SOURCE:TARGET:ro, on each node")
-    image: Reference | None = Field(None, description="Serve from this image, and build none")
+    image: Reference | None = Field(
+        None, description="Serve from this image, with build.mods on top"
+    )
     expect: Expect = Field(
         default_factory=Expect, description="Backends without which a launch fails"
     )
 
 
 class Settings(Strict):
-    extends: str = Field("", description="A stack or another recipe, by name or path")
+    extends: str = Field(
+        "", description="A shipped name, the name of a file beside this one, or a path"
+    )
     description: str = Field("", description="One line, for `sparkbuild recipes`")
-    imported: str = Field("", description="Where it is from, if that is someone else")
+    imported: str = Field(
+        "", description="Where it is from. Such a recipe needs consent for what could harm you"
+    )
     model: ModelName = Field("", description="A Hugging Face model or a folder; a stack has none")
     build: Build
     serve: Serve = Field(default_factory=Serve)

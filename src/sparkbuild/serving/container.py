@@ -25,6 +25,7 @@ HOME = "/home/sparkbuild"
 HUB = "/huggingface/hub"
 RUNTIME = "/sparkbuild"
 GUARD = "sparkbuild_guard.RequireKey"
+EXACTLY = "="  # Or NCCL takes a name as a prefix, and eth1 would match eth10.
 MESH = {"NCCL_NET_PLUGIN": "none", "NCCL_IB_SUBNET_AWARE_ROUTING": "1", "NCCL_IB_MERGE_NICS": "0"}
 LIMITS = ("--ulimit", "memlock=-1", "--ulimit", "nofile=1048576")
 COMPILING = ("__init__", "jobs", "layout", "module_specs", "prebuild")
@@ -143,14 +144,18 @@ def _environment(deployment: Deployment, site: Site, rank: int) -> dict[str, str
     if clustered:
         # At this level NCCL says which transport it chose.
         defaults |= {"NCCL_DEBUG": "INFO"}
-        defaults |= {"NCCL_IB_HCA": ",".join(link.rdma)} if link.rdma else {"NCCL_IB_DISABLE": "1"}
+        defaults |= (
+            {"NCCL_IB_HCA": EXACTLY + ",".join(link.rdma)}
+            if link.rdma
+            else {"NCCL_IB_DISABLE": "1"}
+        )
         defaults |= (MESH if link.mesh else {}) | (RAY if deployment.ray else {})
     ours = {
         "HOME": HOME,
         "HF_HOME": f"{HOME}/.cache/huggingface",
         "HF_HUB_CACHE": HUB,
         "VLLM_HOST_IP": link.address,
-        "NCCL_SOCKET_IFNAME": link.interface,
+        "NCCL_SOCKET_IFNAME": EXACTLY + link.interface,
         "GLOO_SOCKET_IFNAME": link.interface,
         "SPARKBUILD_BIND_ADDRESS": link.address,
         **({} if rank else {"SPARKBUILD_API_PORT": str(deployment.port)}),
