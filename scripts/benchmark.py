@@ -104,6 +104,15 @@ def rebuild(recipe: Path, platform: str, images: list[str]) -> str:
     return f"{seconds:.1f} s, {new / 1e6:.2f} MB of new layers; {steps}"
 
 
+def unpatched(platform: str, folder: Path, plain: float) -> None:
+    recipe = folder / "unpatched.yaml"
+    recipe.write_text(f"extends: qwen35-122b\nbuild: {{patches: [], revision: {int(time.time())}}}")
+    with from_cold() as images:
+        seconds, built, _ = sparkbuild("build", "-r", recipe, "--platform", platform, "--no-verify")
+        images.append(built["id"])
+    row(f"{platform}: cold build with no patches", f"{seconds:.0f} s, {seconds / plain:.2f} x")
+
+
 def measure(platform: str, folder: Path, baselines: dict[str, float]) -> None:
     # A revision of its own, so that no image of the user's is mistaken for the one to build.
     recipe = folder / "benchmark.yaml"
@@ -122,6 +131,8 @@ def measure(platform: str, folder: Path, baselines: dict[str, float]) -> None:
         row(f"{platform}: verification", f"{seconds:.0f} s")
         unchanged = statistics.median(sparkbuild(*arguments)[0] for _ in range(11))
         row(f"{platform}: nothing changed", f"{unchanged:.2f} s")
+        if not baselines:  # A cross build.
+            return
 
         mod = shutil.copytree(paths.DATA / "mods/no-usage-stats", folder / "mod")
         recipe.write_text(settings := settings + "  mods: [mod]\n")
@@ -149,6 +160,7 @@ def main() -> None:
         baselines[name], size = plain_install(native, options)
         row(f"{native}: {name}", f"{baselines[name]:.0f} s, {size / 1e9:.2f} GB")
     with TemporaryDirectory() as folder:
+        unpatched(native, Path(folder), baselines["plain install"])
         measure(native, Path(folder), baselines)
     if "--cross" in sys.argv and native != "linux/arm64":
         with TemporaryDirectory() as folder:

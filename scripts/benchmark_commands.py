@@ -208,6 +208,8 @@ def servers(folder: Path) -> None:
                 "stop": ("stop", *where),
                 "logs, kept": ("logs", "benchmark", *where),
             }
+            if megabytes:  # These two come before there is a log.
+                del steps["launch --dry-run"], steps["doctor"]
             times = [
                 [measured(*sparkbuild, *step) for step in steps.values()] for _ in range(rounds)
             ]
@@ -221,6 +223,10 @@ def servers(folder: Path) -> None:
         cycle("16 nodes", 16, 0, rounds=3)
         cycle("1 MB of log", 1, 1, rounds=3)
         cycle("500 MB of log", 1, 500, rounds=1)
+        head, loud = cluster.nodes[0], ("-d", "--no-verify", "--env=LOG_MB=500")
+        run(*sparkbuild, "launch", "-r", recipe, *NATIVE, "--nodes", head.name, *loud)
+        reading = (*head.enter(), "docker", "logs", "sparkbuild-benchmark")
+        case("docker logs", "500 MB of log", *reading, rounds=1)
 
 
 PARTS = {

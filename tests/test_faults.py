@@ -2,9 +2,11 @@
 
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +32,7 @@ from support import (
 from sparkbuild.cluster import remembered
 from sparkbuild.node import storage
 from sparkbuild.recipe.lockfile import read_lock
+from sparkbuild.serving import kept_logs
 from sparkbuild.trees import git
 
 pytestmark = pytest.mark.usefixtures("remove_new_images")
@@ -43,13 +46,13 @@ def temporary(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def small_disk(tmp_path):
+def small_disk():
     if os.geteuid():
         pytest.skip("mounting needs root")
-    (folder := tmp_path / "disk").mkdir()
-    run("mount", "-t", "tmpfs", "-o", "size=2m", "small", folder)
-    yield folder
-    run("umount", folder)
+    with tempfile.TemporaryDirectory() as folder:  # A short path, for an engine's sockets.
+        run("mount", "-t", "tmpfs", "-o", "size=2m", "small", folder)
+        yield Path(folder)
+        run("umount", "--lazy", folder)
 
 
 def fill(folder):
@@ -146,6 +149,29 @@ def test_a_build_with_a_full_home_says_so_and_works_when_there_is_room(tmp_path,
     assert "Free some disk space" in build(recipe, env=home, expect=7)["remedy"]
     filler.unlink()
     assert build(recipe, env=home)["image"] in our_tags()
+
+
+def test_a_full_disk_costs_a_server_only_its_kept_log(small_disk, capsys):
+    keep, filler = kept_logs.writer(small_disk, 0, "node"), fill(small_disk)
+    keep("lost\n")
+    keep("lost too\n")
+    filler.unlink()
+    keep("kept\n")
+    assert capsys.readouterr().err.count("cannot be kept") == 1
+    assert (small_disk / "00-node.log").read_text() == "kept\n"
+
+
+def test_a_build_that_fills_the_engines_disk_says_so_and_the_next_works(
+    tmp_path, small_disk, fresh_machine, monkeypatch
+):
+    run("mount", "-o", "remount,size=3g", small_disk)
+    monkeypatch.setattr(tempfile, "tempdir", str(small_disk))
+    with fresh_machine() as machine:
+        own = machine | {name: os.environ[name] for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME")}
+        failed = build(new_recipe(tmp_path, "cat /dev/zero > /big"), env=own, expect=5)
+        assert "prune" in failed["remedy"]
+        wait_for(lambda: shutil.disk_usage(small_disk).free > 1 << 30)
+        assert build(new_recipe(tmp_path), env=own)["built"]
 
 
 def test_an_engine_that_stops_in_a_build_is_named(tmp_path, fresh_machine):

@@ -244,6 +244,12 @@ def test_a_launch_that_is_killed_at_any_point_leaves_a_proven_server_or_nothing(
     assert not node.containers()
 
 
+def test_a_backend_that_is_named_late_in_a_long_log_is_seen(owner):
+    env = {"LOG_MB": "40", "SAY": "Using TRITON Fp8 MoE backend"}
+    owner.write_recipe(env=env, expect={"moe": "TRITON"})
+    assert owner.json("launch", *ONE, "-d")["backends"]["moe"] == ["TRITON"]
+
+
 def test_of_two_launches_at_once_one_serves_and_the_other_says_why_not(owner, rig):
     both = [owner.start(*ONE, "-d") for _ in range(2)]
     said = {launch.communicate()[0]: launch.returncode for launch in both}

@@ -3,7 +3,7 @@
 
 SAY is logged, DELAY passes, and then it exits with EXIT or answers every question with REPLY.
 RANK limits all that to one node. Later, ~/reply replaces REPLY, and ~/crash is logged and ends it.
-LOG_MB is how many more megabytes it logs before it serves.
+LOG_MB is how many megabytes it logs first.
 A streamed answer is 10 chunks of 4 tokens, which come faster with 1 speculative token than with 0.
 """
 
@@ -106,10 +106,10 @@ def meet() -> object:
 seen = {"time": time.time(), "argv": sys.argv[1:], "uid": os.getuid(), "env": dict(os.environ)}
 seen["model"] = {file.name: file.stat().st_size for file in Path(sys.argv[2]).glob("*")}
 (Path.home() / "seen.json").write_text(json.dumps(seen))
-print(os.path.expandvars(script.get("SAY", "INFO Loading model from scratch...")))
 line = "(EngineCore pid=7) INFO 01-04 12:00:00 [loader.py:{}] Read layers.{}.mlp.experts\n"
 for megabyte in range(int(script.get("LOG_MB", 0))):
     sys.stdout.write("".join(map(line.format, [megabyte] * 13_000, range(13_000)))[:999_999] + "\n")
+print(os.path.expandvars(script.get("SAY", "INFO Loading model from scratch...")))
 time.sleep(float(script.get("DELAY", 0)))
 if "EXIT" in script:
     sys.exit(int(script["EXIT"]))

@@ -190,7 +190,7 @@ class Expect(Strict):
 class Serve(Strict):
     args: dict[str, JsonValue] = Field(
         {},
-        description="vLLM's flags without dashes. A map is JSON, true a bare flag, false its opposite",
+        description="vLLM's flags, without dashes. A map is JSON; true and false are switches",
     )
     env: dict[Variable, Annotated[str, _ANY_SCALAR]] = Field(
         {}, description="The server's environment variables"

@@ -36,11 +36,19 @@ def writer(folder: Path, rank: int, host: str) -> Callable[[str], None]:
     for part in (file, file.with_suffix(OLDER)):
         part.unlink(missing_ok=True)  # The container's log is read from its start.
 
+    failed = False
+
     def append(text: str) -> None:
-        if file.exists() and file.stat().st_size > MOST_BYTES:
-            file.replace(file.with_suffix(OLDER))
-        with file.open("a", encoding="utf-8") as out:
-            out.write(text)
+        nonlocal failed
+        try:
+            if file.exists() and file.stat().st_size > MOST_BYTES:
+                file.replace(file.with_suffix(OLDER))
+            with file.open("a", encoding="utf-8") as out:
+                out.write(text)
+        except OSError as error:  # A full disk must not end the server that is being followed.
+            if not failed:
+                terminal.notice(f"The log cannot be kept: {error}")
+            failed = True
 
     return append
 

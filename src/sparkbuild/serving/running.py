@@ -27,6 +27,7 @@ from sparkbuild.serving.survey import Survey
 
 Result = TypeVar("Result")
 SECONDS_FOR_ECHOES = 1  # When one node dies, the others' logs follow.
+SECONDS_TO_CATCH_UP = 300
 
 
 @dataclass
@@ -238,6 +239,17 @@ class Server:
                         "serve.expect.",
                     )
 
+    def _catch_up(self) -> None:
+        """A server can answer before a long log, which names its backends, has been read."""
+        log, start = self.members[0].log, time.monotonic()
+        read, moved = log.characters, start
+        while not log.has_served and (now := time.monotonic()) < start + SECONDS_TO_CATCH_UP:
+            if log.characters != read:
+                read, moved = log.characters, now
+            elif now > moved + SECONDS_FOR_ECHOES:
+                return
+            time.sleep(0.01)
+
     def prove(self) -> str:
         if (
             self.deployment.has_key
@@ -248,6 +260,7 @@ class Server:
         output = (
             "not checked" if "output" in self.deployment.options.ignore else check_output(self.ask)
         )
+        self._catch_up()
         self._warn()
         self._hold_to_expectations()
         return output

@@ -88,6 +88,8 @@ WRAPPERS = re.compile(
 ERROR = re.compile(
     r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception|OutOfResources)(?:: .*|$)|vllm[\w ]*: error: .*)"
 )
+ERROR_WORDS = re.compile("rror|Exception|OutOfResources")
+CHATTER = re.compile(r"\bINFO\b|raise |\"")  # Source lines in a traceback quote errors too.
 ALIVE = re.compile(
     r'Application startup complete|"POST \S+ HTTP/1\.1" 200|Avg generation throughput'
 )
@@ -104,6 +106,13 @@ def _remedy(text: str) -> str:
     return next((remedy for pattern, remedy in _remedies.items() if pattern.search(text)), "")
 
 
+def _error_in(line: str) -> str:
+    # ERROR is slow, and so is kept from the lines that cannot match it.
+    match = ERROR_WORDS.search(line) and ERROR.search(line)
+    found = match[1] if match else line if not CHATTER.search(line) and _remedy(line) else ""
+    return "" if not found or HARMLESS.search(line) or WRAPPERS.search(line) else found
+
+
 @dataclass
 class ServerLog:
     phase: str = "starting"
@@ -111,10 +120,12 @@ class ServerLog:
     backends: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     warnings: list[str] = field(default_factory=list)
     has_served: bool = False
+    characters: int = 0
     ended: str = ""  # The supervisor's account of it.
     _errors: list[str] = field(default_factory=list)
 
     def feed(self, text: str) -> None:
+        self.characters += len(text)
         for line in COLOUR.sub("", text).splitlines():
             if line := line[:LONGEST_LINE].strip():
                 self._read(line)
@@ -138,11 +149,8 @@ class ServerLog:
                 warning := match.expand(text)
             ) not in self.warnings:
                 self.warnings.append(warning)
-        if len(self._errors) < 20 and not (HARMLESS.search(line) or WRAPPERS.search(line)):
-            if match := ERROR.search(line):
-                self._errors.append(match[1])
-            elif _remedy(line) and not re.search(r"\bINFO\b|raise |f?\"", line):
-                self._errors.append(line)
+        if error := len(self._errors) < 20 and _error_in(line):
+            self._errors.append(error)
 
     def cause(self) -> tuple[str, str]:
         """Why the server ended, and what to do."""
