@@ -238,7 +238,7 @@ def test_a_launch_that_is_killed_at_any_point_leaves_a_proven_server_or_nothing(
         time.sleep(seconds * tenths / 10)
         launch.kill()
         launch.communicate()
-        wait_for(lambda: not run(*node.enter(), "pgrep", "--full", "memfd_create", check=False))
+        wait_for(lambda: not run(*node.enter(), "pgrep", "--full", "sparkbuild.node", check=False))
         assert [each["state"] for each in owner.json("status")["deployments"]] in ([], ["ready"])
     owner.run("stop")
     assert not node.containers()
