@@ -87,3 +87,14 @@ def test_a_report_names_no_home_host_gpu_or_mirror():
         "<host>": ["~/.cache on <host>", "<gpu>", "<url>/simple refused ****"],
         "size": 3,
     }
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.+)", target.read_text().lower())
+                known = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in known, (page, path, anchor)
