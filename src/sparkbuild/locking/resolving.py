@@ -63,13 +63,8 @@ class Resolver:
             command = [
                 *(uv.find_uv_bin(), "pip", "compile"),
                 *("--quiet", "--no-config", "--no-python-downloads"),
-                *(
-                    "--directory",
-                    str(scratch),
-                    "--only-binary=:all:",
-                    "--python-version",
-                    layout.PYTHON,
-                ),
+                *(f"--directory={scratch}", "--only-binary=:all:"),
+                *("--python-version", layout.PYTHON),
                 *("--python-platform", layout.python_platform(architecture), *options),
                 *("--output-file", output, "requirements"),
                 *(f"--{name}={name}" for name in lists if name != "requirements"),

@@ -167,13 +167,6 @@ def wait_until_healthy(container: str, url: str) -> None:
 
 
 def image_mentions(image: str, word: str, paths: list[str]) -> bool:
-    command = [
-        "docker",
-        "run",
-        "--rm",
-        "--pull=never",
-        "--network=none",
-        "--entrypoint=grep",
-        image,
-    ]
+    command = ["docker", "run", "--rm", "--pull=never", "--network=none"]
+    command += ["--entrypoint=grep", image]
     return docker.run([*command, "-rqswF", "--include=*.py", "-e", word, *paths])[0] != 1

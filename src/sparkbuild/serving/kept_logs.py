@@ -35,7 +35,6 @@ def writer(folder: Path, rank: int, host: str) -> Callable[[str], None]:
     file = folder / f"{rank:02}-{quote(host, safe='@')}.log"
     for part in (file, file.with_suffix(OLDER)):
         part.unlink(missing_ok=True)  # The container's log is read from its start.
-
     failed = False
 
     def append(text: str) -> None:
