@@ -20,7 +20,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import docker
-from timing import SPARKBUILD, row
+from rig import SPARKBUILD
+from timing import row
 
 from sparkbuild import paths
 from sparkbuild.engine import connect

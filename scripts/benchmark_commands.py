@@ -17,9 +17,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import rig
-from rig import run
+from rig import SPARKBUILD, run
 from rig.registry import registry, registry_image
-from timing import NATIVE, SPARKBUILD, interleaved, measured, row, timed, write_model
+from timing import NATIVE, interleaved, measured, row, timed, write_model
 
 from sparkbuild import DEFAULT_STACK, paths
 from sparkbuild.recipe.loader import load_recipe
@@ -92,8 +92,7 @@ def peers_recipe(folder: Path, number: int, model: str = "") -> Path:
 def small_recipe(folder: Path, wheels: Sequence[str], **build: object) -> Path:
     """The default stack, cut down to a few of its real wheels."""
     lock = load_recipe(DEFAULT_STACK).locked[1]
-    kept = {arch: [w for w in all_ if w.name in wheels] for arch, all_ in lock.wheels.items()}
-    (folder / "benchmark.lock").write_text(lock.model_copy(update={"wheels": kept}).text())
+    (folder / "benchmark.lock").write_text(rig.cut_down(lock, wheels))
     settings = {"extends": DEFAULT_STACK, "model": "./model", "build": {"patches": [], **build}}
     (file := folder / "benchmark.yaml").write_text(json.dumps(settings))
     return file

@@ -16,8 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import rig
-from rig import Rig, run
-from timing import NATIVE, SPARKBUILD, interleaved, row, timed, write_model
+from rig import SPARKBUILD, Rig, run
+from timing import NATIVE, interleaved, row, timed, write_model
 
 
 def checks(cluster: Rig, recipe: Path) -> None:

@@ -19,8 +19,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
+from rig import SPARKBUILD
 from rig.front import Front
-from rig.registry import SPARKBUILD, docker_config, fresh_machine, registry, registry_image
+from rig.registry import docker_config, fresh_machine, registry, registry_image
 
 from sparkbuild import paths
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from rig import run
 
-SPARKBUILD = Path(sys.executable).with_name("sparkbuild")
 NATIVE = ("--platform", "linux/arm64" if platform.machine() == "aarch64" else "linux/amd64")
 # From a small process: Linux counts a parent's memory into its child's peak.
 STOPWATCH = """

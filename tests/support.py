@@ -7,18 +7,16 @@ import platform
 import random
 import signal
 import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 from textwrap import dedent
 
-from rig import wait_for
+from rig import SPARKBUILD, cut_down, wait_for
 
 from sparkbuild.recipe.lockfile import read_lock
 
 ROOT = Path(__file__).resolve().parents[1]
 LOCK = read_lock(ROOT / "recipes/stacks/vllm-0.34.lock")
-SPARKBUILD = Path(sys.executable).with_name("sparkbuild")
 NATIVE = "linux/arm64" if platform.machine() == "aarch64" else "linux/amd64"
 SITE = "/usr/local/lib/python3.12/dist-packages"
 
@@ -103,11 +101,7 @@ def write_mod(folder, name, script):
 
 def small_recipe(folder, wheels=("packaging", "six"), extra=(), lock=LOCK, **build):
     """The default stack cut down to a few of its real wheels."""
-    kept = {
-        architecture: [*(wheel for wheel in locked if wheel.name in wheels), *extra]
-        for architecture, locked in lock.wheels.items()
-    }
-    write(folder / "small.lock", lock.model_copy(update={"wheels": kept}).text())
+    write(folder / "small.lock", cut_down(lock, wheels, extra))
     return write_recipe(folder, "small", **{"patches": [], "modules": [], **build})
 
 

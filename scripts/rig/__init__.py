@@ -16,7 +16,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from sparkbuild.recipe.lockfile import Lock, Wheel
+
 HERE = Path(__file__).resolve().parent
+SPARKBUILD = Path(sys.executable).with_name("sparkbuild")
 STAND_IN = HERE / "stand-in"  # A mod that puts a scripted server in vLLM's place.
 STAND_IN_WHEELS = ("click", "h11", "uvicorn")
 RELAY_PORT = 2200
@@ -39,6 +42,15 @@ def wait_for(condition: Callable[[], object], seconds: float = 60) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError(condition)
         time.sleep(0.05)
+
+
+def cut_down(lock: Lock, names: Sequence[str], extra: Sequence[Wheel] = ()) -> str:
+    """The text of a lock with only these of its wheels, for an image that builds in seconds."""
+    kept = {
+        architecture: [*(wheel for wheel in wheels if wheel.name in names), *extra]
+        for architecture, wheels in lock.wheels.items()
+    }
+    return lock.model_copy(update={"wheels": kept}).text()
 
 
 class Node:

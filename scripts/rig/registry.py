@@ -7,7 +7,6 @@ import secrets
 import shutil
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,21 +17,18 @@ from typing import Any, Literal
 import bcrypt
 import docker
 
-from rig import run, wait_for
+from rig import SPARKBUILD, cut_down, run, wait_for
 from rig.front import NAME, PASSWORD, Front
 from sparkbuild import paths
 from sparkbuild.recipe.lockfile import read_lock
-
-SPARKBUILD = Path(sys.executable).with_name("sparkbuild")
 
 
 @contextmanager
 def registry_image() -> Iterator[str]:
     """A mod installs it, so that nothing is needed but the engine."""
     lock = read_lock(paths.DATA / "recipes/stacks/vllm-0.34.lock")
-    few = {name: [lock.wheel("six", name)] for name in lock.wheels}
     files = {
-        "registry.lock": lock.model_copy(update={"wheels": few}).text(),
+        "registry.lock": cut_down(lock, ["six"]),
         "registry.yaml": "extends: vllm-0.34\nbuild: {patches: [], mods: [install]}",
         "install/run.sh": "#!/bin/sh\napt-get update && apt-get install -y docker-registry",
     }

@@ -108,9 +108,13 @@ def _remedy(text: str) -> str:
 
 def _error_in(line: str) -> str:
     # ERROR is slow, and so is kept from the lines that cannot match it.
-    match = ERROR_WORDS.search(line) and ERROR.search(line)
-    found = match[1] if match else line if not CHATTER.search(line) and _remedy(line) else ""
-    return "" if not found or HARMLESS.search(line) or WRAPPERS.search(line) else found
+    if ERROR_WORDS.search(line) and (match := ERROR.search(line)):
+        found = match[1]
+    elif not CHATTER.search(line) and _remedy(line):
+        found = line
+    else:
+        return ""
+    return "" if HARMLESS.search(line) or WRAPPERS.search(line) else found
 
 
 @dataclass
