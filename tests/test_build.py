@@ -26,6 +26,7 @@ from support import (
     write,
     write_mod,
     write_patch,
+    write_recipe,
 )
 
 pytestmark = pytest.mark.usefixtures("remove_new_images")
@@ -79,6 +80,19 @@ def test_a_changed_mod_is_named_and_rebuilds_only_its_own_layer(tmp_path):
     assert after["changed"] == ["mod second changed"]
     assert layers(after)[:-1] == layers(before)[:-1]
     assert layers(after)[-1] != layers(before)[-1]
+
+
+def test_what_changed_is_since_this_recipes_last_build_and_no_others(tmp_path):
+    def changed(name, script):
+        mod = write_mod(tmp_path, name, script)
+        return build(write_recipe(tmp_path, name, "small.yaml", mods=[mod]))["changed"]
+
+    small_recipe(tmp_path)
+    assert changed("left", "touch /one") == []
+    assert changed("right", "touch /one") == []
+    assert changed("left", "touch /two") == ["mod left changed"]
+    docker("rmi", *(tag for tag in our_tags() if "mod right" in str(inspect(tag)["Config"])))
+    assert changed("right", "touch /one") == []
 
 
 def test_a_failing_mod_stops_the_build_with_its_output(tmp_path):

@@ -103,9 +103,7 @@ class Engine:
         )
 
     def images(self, label: str) -> list[Image]:
-        """Newest first."""
         listed = self._api.images(filters={"label": label})
-        listed.sort(key=lambda entry: -entry["Created"])
         return [image for entry in listed if (image := self.image(entry["Id"]))]
 
     def registry_digest(self, reference: str) -> str | None:

@@ -62,8 +62,14 @@ def existing(plan: Plan, engine: Engine) -> Image | None:
     return _current(plan.image, plan, engine) or _current(plan.unverified_image, plan, engine)
 
 
+def _last_image(plan: Plan, readable_tag: str) -> Path:
+    """Holds the ID of the recipe's last image. The readable tag skips those not verified."""
+    return paths.state() / "last-images" / f"{readable_tag}{'+mods' if plan.derived else ''}"
+
+
 def _what_changed(plan: Plan, readable_tag: str, engine: Engine) -> list[str]:
-    previous = engine.image(readable_tag) or next(iter(engine.images(INPUTS_LABEL)), None)
+    record = _last_image(plan, readable_tag)
+    previous = engine.image(record.read_text() if record.exists() else readable_tag)
     if previous is None or INPUTS_LABEL not in previous.labels:
         return []
     if engine.image(plan.image):
@@ -134,12 +140,14 @@ def ensure_image(
         report = reports.remembered(plan.contents, image.id)
         if report or not verify:
             _tag(image, plan, tags, engine)
+            paths.write(_last_image(plan, readable_tag), image.id)
             return Outcome(image, report=report)
     with buildkit.one_at_a_time():
         image = existing(plan, engine)
         outcome = (
             Outcome(image) if image else _build(plan, readable_tag, engine, network_mode, seed)
         )
+        paths.write(_last_image(plan, readable_tag), outcome.image.id)
         if verify:
             start = time.monotonic()
             outcome.report = reports.remembered(plan.contents, outcome.image.id)
