@@ -68,18 +68,28 @@ def in_image(image, script, *options):
     return docker(*command)
 
 
+def our_images():
+    listed = docker("images", "sparkbuild*", "--format={{.Repository}}:{{.Tag}} {{.ID}}")
+    return dict(line.split() for line in listed.splitlines() if ":<none>" not in line)
+
+
 def our_tags():
-    return set(docker("images", "sparkbuild*", "--format={{.Repository}}:{{.Tag}}").split())
+    return set(our_images())
 
 
 @contextmanager
 def images_removed_afterwards():
-    before = our_tags()
+    before = our_images()
     try:
         yield
     finally:
-        if new := our_tags() - before:
+        # Moved tags too: one would keep a test's image, and then leave it behind with no tag.
+        if new := dict(our_images().items() - before.items()):
             docker("rmi", "--force", *new)
+        left = docker("images", "--quiet").split()
+        for tag in new.keys() & before.keys():
+            if before[tag] in left:
+                docker("tag", before[tag], tag)
 
 
 def write(path, text):

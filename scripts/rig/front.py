@@ -60,7 +60,7 @@ class Front(ThreadingHTTPServer):
         certificate = ssl.PEM_cert_to_DER_cert(self.authority.cert_pem.bytes().decode())
         return jwt.encode(
             claims | {"iat": now, "nbf": now, "exp": now + 3600},
-            self.authority.private_key_pem.bytes(),
+            jwt.Key.load(self.authority.private_key_pem.bytes(), "ES256"),
             "ES256",
             {"x5c": [base64.b64encode(certificate).decode()]},
         )
