@@ -301,6 +301,11 @@ COPY --link --from=bytecode-libraries /usr/local /usr/local
 FROM sparkbuild-packages-libraries AS sparkbuild-packages
 COPY --link --from=bytecode-engines /usr/local /usr/local
 
+# BuildKit would put off stacking the wheels until the kernels are compiled, unless asked for a file.
+FROM scratch AS sparkbuild-overlay
+COPY --from=sparkbuild-packages /etc/debian_version /
+COPY --from=kernels /_sparkbuild_C.so /
+
 FROM sparkbuild-packages AS sparkbuild-patched
 RUN --mount=source=patches/vllm/sm12x-grouped-fp8.patch,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8.patch \
     --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py \
@@ -325,7 +330,7 @@ RUN --mount=source=patches/cutlass/sm120-k64.patch,target=/sparkbuild/patches/cu
     --mount=source=src/sparkbuild/inside/patching.py,target=/sparkbuild/inside/patching.py \
     cd /sparkbuild && python3 -B -m inside.patching flashinfer-cutlass /usr/local/lib/python3.13/dist-packages/flashinfer/data/cutlass \
         patches/cutlass/sm120-k64.patch
-COPY --link --from=kernels /_sparkbuild_C.so /usr/local/lib/python3.13/dist-packages/vllm/_sparkbuild_C.so
+COPY --link --from=sparkbuild-overlay /_sparkbuild_C.so /usr/local/lib/python3.13/dist-packages/vllm/_sparkbuild_C.so
 
 # What the image says about itself.
 
