@@ -244,6 +244,34 @@ def test_a_launch_that_is_killed_at_any_point_leaves_a_proven_server_or_nothing(
     assert not node.containers()
 
 
+@pytest.mark.parametrize("serving", [False, True])
+def test_an_engine_that_stops_under_a_solo_launch_is_named(owner, rig, serving):
+    node = rig.nodes[0]
+    owner.run("build", "--copy-to", "spark1")
+    launch = owner.start("--solo", "-e", f"DELAY={0 if serving else 600}", on=node)
+    try:
+        wait_for(lambda: node.docker("ps", "--quiet") and node.docker("logs", "sparkbuild-mine"))
+        if serving:
+            read_until(launch, "Ctrl-C stops it")
+        run(*node.enter(), "pkill", "--pidfile", "/run/docker.pid")
+        said = launch.communicate(timeout=60)[0]
+    finally:
+        node.power_off()
+        node.boot()
+        node.wait_until_up()
+    assert launch.returncode == 7 and "Traceback" not in said
+    assert "Docker engine" in said.rpartition("error: ")[2]
+    owner.run("launch", "--solo", "-d", on=node)
+
+
+def test_a_foreground_launch_ends_well_when_its_server_is_stopped(owner):
+    launch = owner.start(*ONE)
+    read_until(launch, "Ctrl-C stops it")
+    owner.run("stop")
+    said = launch.communicate(timeout=60)[0]
+    assert launch.returncode == 0, said
+
+
 def test_a_backend_that_is_named_late_in_a_long_log_is_seen(owner):
     env = {"LOG_MB": "40", "SAY": "Using TRITON Fp8 MoE backend"}
     owner.write_recipe(env=env, expect={"moe": "TRITON"})

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from sparkbuild import paths, terminal
 from sparkbuild.cluster.connection import Node, results
 from sparkbuild.errors import HostError, SparkbuildError, VerificationError
-from sparkbuild.node import containers, models
+from sparkbuild.node import containers, docker, models
 from sparkbuild.node.runtime.supervise import STOPPED
 from sparkbuild.serving import checks, kept_logs, memory, node_checks
 from sparkbuild.serving.assets import hub_token
@@ -143,12 +143,22 @@ class Server:
             end
         )
 
+    @staticmethod
+    def _engine_stopped(member: Member) -> HostError | None:
+        """To the server, that is the same signal as the user's own `stop`."""
+        if member.log.ended == STOPPED and member.node.call(docker.api, "/version").exception():
+            message = f"the Docker engine on {member.node.host} stopped, and the server with it"
+            return HostError(message, "Start it, and launch again.")
+        return None
+
     def _failure(self) -> BaseException:
         if len(self.members) > 1:
             wait([member.ended for member in self.members], SECONDS_FOR_ECHOES)
         first = self._endings[0]
         if lost := first.ended.result():
             return lost
+        if stopped := self._engine_stopped(first):
+            return stopped
         cause, remedy = first.log.cause()
         where = f" on {first.node.host}" if len(self.members) > 1 else ""
         return HostError(f"the server died{where}: {cause}", remedy)
@@ -278,7 +288,7 @@ class Server:
         """Until the server ends."""
         self._echo = echo
         wait([member.ended for member in self.members], return_when=FIRST_COMPLETED)
-        if self._endings[0].log.ended != STOPPED:
+        if (first := self._endings[0]).log.ended != STOPPED or self._engine_stopped(first):
             raise self._failure()
 
 
