@@ -1,5 +1,7 @@
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -93,3 +95,15 @@ def fresh_machine():
     if os.geteuid():
         pytest.skip("a second engine needs root")
     return fresh_machine
+
+
+@pytest.fixture
+def small_disk():
+    from rig import run
+
+    if os.geteuid():
+        pytest.skip("mounting needs root")
+    with tempfile.TemporaryDirectory() as folder:  # A short path, for an engine's sockets.
+        run("mount", "-t", "tmpfs", "-o", "size=2m", "small", folder)
+        yield Path(folder)
+        run("umount", "--lazy", folder)

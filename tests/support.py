@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from textwrap import dedent
 
+import pytest
 from rig import SPARKBUILD, cut_down, wait_for
 
 from sparkbuild.recipe.lockfile import read_lock
@@ -53,6 +54,12 @@ def stop_engine(machine):
     pid = Path(machine["DOCKER_HOST"].removeprefix("unix://")).with_name("pid")
     os.kill(int(pid.read_text()), signal.SIGTERM)
     wait_for(lambda: not pid.exists())
+
+
+def fill(folder):
+    with pytest.raises(OSError, match="No space"):
+        (folder / "filler").write_bytes(bytes(3 << 20))
+    return folder / "filler"
 
 
 def docker(*arguments):

@@ -21,6 +21,7 @@ from support import (
     cli_json,
     commit,
     docker,
+    fill,
     our_tags,
     small_recipe,
     start,
@@ -43,22 +44,6 @@ def temporary(tmp_path, monkeypatch):
     (folder := tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
     return folder
-
-
-@pytest.fixture
-def small_disk():
-    if os.geteuid():
-        pytest.skip("mounting needs root")
-    with tempfile.TemporaryDirectory() as folder:  # A short path, for an engine's sockets.
-        run("mount", "-t", "tmpfs", "-o", "size=2m", "small", folder)
-        yield Path(folder)
-        run("umount", "--lazy", folder)
-
-
-def fill(folder):
-    with pytest.raises(OSError, match="No space"):
-        (folder / "filler").write_bytes(bytes(3 << 20))
-    return folder / "filler"
 
 
 def is_running(word):

@@ -10,7 +10,18 @@ import pytest
 from rig import registry as rigs
 from spdx_tools.spdx.parser.jsonlikedict.json_like_dict_parser import JsonLikeDictParser
 from spdx_tools.spdx.validation.document_validator import validate_full_spdx_document
-from support import NATIVE, SITE, cli, cli_json, docker, inspect, stop_engine, write, write_recipe
+from support import (
+    NATIVE,
+    SITE,
+    cli,
+    cli_json,
+    docker,
+    fill,
+    inspect,
+    stop_engine,
+    write,
+    write_recipe,
+)
 
 from sparkbuild.registry.documents import MANIFEST, NOTHING, manifest_blob
 
@@ -185,20 +196,54 @@ def test_a_publisher_that_is_killed_leaves_the_tags_good(team, method, path, int
     assert team.json("rollback", f"{team.repository}:{READABLE}")["to"] == tag_of(good)
 
 
-def test_an_engine_that_stops_in_a_pull_is_named(team, fresh_machine):
-    index = team.registry.manifest(tag_of(team.publish())).manifest
+def stopping(machine, at_method, at_path):
+    first = threading.Lock()
+
+    def stop(method, path):
+        if method == at_method and at_path in path:
+            with first, suppress(FileNotFoundError):
+                stop_engine(machine)
+
+    return stop
+
+
+def test_an_engine_that_stops_in_a_pull_or_a_push_is_named(team, fresh_machine):
+    good = team.publish()
+    index = team.registry.manifest(tag_of(good)).manifest
     layer = team.registry.part(index.manifests[0].digest).manifest.layers[0].digest
     with fresh_machine() as machine:
-        first = threading.Lock()
-
-        def stop(method, path):
-            if path.endswith(layer):
-                with first, suppress(FileNotFoundError):
-                    stop_engine(machine)
-
-        team.front.trouble = stop
+        team.front.trouble = stopping(machine, "GET", layer)
         failed = team.build("--pull-from", team.repository, env=machine, expect=7)
-    assert "engine" in failed["error"]
+    assert "the Docker engine failed" in failed["error"]
+
+    team.revise(f"echo {team.path} > /new")
+    with fresh_machine() as machine:
+        team.front.trouble = stopping(machine, "PATCH", "/uploads/")
+        failed = team.publish(env=machine, expect=7)
+    assert "the Docker engine failed" in failed["error"]
+    team.front.forget()
+    assert set(team.tags().values()) == {good["digest"]}
+    assert team.publish()["replaced"] == {READABLE: tag_of(good)}
+
+
+@pytest.mark.parametrize("variable", ["XDG_STATE_HOME", "XDG_CACHE_HOME"])
+def test_a_publisher_with_a_full_disk_says_so_and_moves_no_tag(team, small_disk, variable):
+    good, filler, home = team.publish(), fill(small_disk), {variable: str(small_disk)}
+    team.revise(f"echo {team.path} > /new")
+    assert "Free some disk space" in team.publish(env=home, expect=7)["remedy"]
+    assert set(team.tags().values()) == {good["digest"]}
+    filler.unlink()
+    assert team.publish(env=home)["replaced"] == {READABLE: tag_of(good)}
+
+
+def test_a_registry_with_a_full_disk_is_not_taken_for_the_engine(team):
+    good = team.publish()
+    team.revise(f"echo {team.path} > /new")
+    full = b"write /data: no space left on device"
+    team.front.trouble = lambda method, _: (400, {}, full) if method == "PATCH" else None
+    failed = team.publish(expect=7)
+    assert failed["error"].startswith(f"the disk of {team.front.address} is full")
+    assert set(team.tags().values()) == {good["digest"]}
 
 
 def test_two_publishers_at_once_never_change_the_content_tag(team, fresh_machine):

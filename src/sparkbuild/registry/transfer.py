@@ -29,10 +29,13 @@ class Moved:
     layers: set[str] = field(default_factory=set)  # As the engine abbreviates their digests.
 
 
-def _failure(registry: Registry, said: str) -> Exception:
+def _failure(registry: Registry, said: str, pushing: bool) -> Exception:
     # An upload's URL can hold a signature.
     said = printable(re.sub(r"\?[^\s\"]+", "", said))
     if "no space left" in said:
+        if pushing:  # The engine only reads its layers then.
+            message = f"the disk of {registry.repository.host} is full: {said}"
+            return HostError(message, "Make room there, and publish again.")
         return HostError(f"the engine's disk is full: {said}", "Run 'sparkbuild prune --cache'.")
     if re.search("x509|HTTP response to HTTPS", said):
         remedy = "Give the engine its CA in /etc/docker/certs.d."
@@ -46,7 +49,10 @@ def _failure(registry: Registry, said: str) -> Exception:
 
 
 def _follow(
-    registry: Registry, start: Callable[[], Iterable[Event]], wait: Callable[[], object]
+    registry: Registry,
+    start: Callable[[], Iterable[Event]],
+    wait: Callable[[], object],
+    pushing: bool,
 ) -> Moved:
     """`wait` is a request of our own, because the engine does not tell us of Retry-After."""
     moved = Moved()
@@ -56,7 +62,7 @@ def _follow(
         with terminal.Stages() as stages:
             for event in start():
                 if said := event.get("error") or event.get("errorDetail", {}).get("message"):
-                    raise _failure(registry, said)
+                    raise _failure(registry, said, pushing)
                 status, layer = event.get("status", ""), event.get("id", "")
                 if status in MOVING:
                     done = terminal.size(event.get("progressDetail", {}).get("current", 0))
@@ -79,7 +85,7 @@ def push(engine: Engine, registry: Registry, image_id: str, tag: str) -> Moved:
     name = f"{registry.repository}:{tag}"
     try:
         engine.tag(image_id, name)
-        return _follow(registry, lambda: engine.push(name), registry.check_push)
+        return _follow(registry, lambda: engine.push(name), registry.check_push, pushing=True)
     finally:
         engine.remove_image(name)
 
@@ -87,6 +93,6 @@ def push(engine: Engine, registry: Registry, image_id: str, tag: str) -> Moved:
 def pull(engine: Engine, registry: Registry, digest: str, tag: str) -> None:
     """Afterwards `tag` is the image's only new name, so that `prune` can free it."""
     name = f"{registry.repository}@{digest}"
-    _follow(registry, lambda: engine.pull(name), lambda: registry.part(digest))
+    _follow(registry, lambda: engine.pull(name), lambda: registry.part(digest), pushing=False)
     engine.tag(name, tag)
     engine.remove_image(name)
