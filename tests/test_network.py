@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import secrets
 import ssl
 import subprocess
@@ -53,6 +54,26 @@ def test_pips_file_is_read_and_its_variables_win(bare_machine, tmp_path, monkeyp
     assert read_network().extra_indexes == ("https://b.test/",)
     monkeypatch.setenv("PIP_INDEX_URL", "https://c.test/")
     assert read_network().index == "https://c.test/"
+
+
+def test_the_systems_and_the_users_files_combine_as_in_pip_and_uv(
+    bare_machine, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("UV_CONFIG_FILE")
+    monkeypatch.setenv("XDG_CONFIG_DIRS", f"{tmp_path}/system:{tmp_path}/second")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user"))
+    for name in ("system", "second", "user"):
+        write(tmp_path / name / "uv/uv.toml", f'[[index]]\nurl = "https://{name}.test"')
+    write(tmp_path / "user/pip/pip.conf", "[global]\nextra-index-url = https://pip.test")
+
+    def extras():
+        return re.findall(r"//(\w+)\.test", " ".join(read_network().extra_indexes))
+
+    assert extras() == ["user", "system", "pip"]
+    write(tmp_path / "pip.conf", "")  # PIP_CONFIG_FILE, which takes the user's place.
+    assert extras() == ["user", "system"]
+    monkeypatch.setenv("UV_NO_CONFIG", "1")
+    assert extras() == []
 
 
 def test_uvs_named_index_gets_its_login(bare_machine, tmp_path, monkeypatch):

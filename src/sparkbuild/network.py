@@ -57,16 +57,16 @@ class Network:
         return text
 
 
-def _config_files(name: str) -> list[Path]:
-    """Weakest first."""
-    folders = [Path("/etc/xdg"), Path("/etc"), platformdirs.user_config_path()]
-    return [folder / name for folder in folders]
+def _system_files(name: str) -> list[Path]:
+    folders = platformdirs.site_config_dir(multipath=True).split(os.pathsep)
+    return [Path(folder, name) for folder in folders]
 
 
 def _pip_settings() -> dict[str, str]:
     chosen = os.environ.get("PIP_CONFIG_FILE", "")
-    system, _, user = _config_files("pip/pip.conf")
-    files = [system, Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf", user, Path(chosen)]
+    users = [Path.home() / ".pip/pip.conf", platformdirs.user_config_path("pip") / "pip.conf"]
+    files = [*_system_files("pip/pip.conf"), Path("/etc/pip.conf")]
+    files += [Path(chosen)] if Path(chosen).is_file() else users
     parser = configparser.RawConfigParser()
     try:
         parser.read([] if chosen == os.devnull else files, encoding="utf-8-sig")
@@ -86,15 +86,26 @@ def _pip_settings() -> dict[str, str]:
     }
 
 
+def _uv_files() -> list[Path]:
+    """Weakest first."""
+    if chosen := os.environ.get("UV_CONFIG_FILE"):
+        return [Path(chosen)]
+    if os.environ.get("UV_NO_CONFIG", "").lower() in ("1", "true", "yes", "on"):
+        return []
+    system = [*filter(Path.is_file, [*_system_files("uv/uv.toml"), Path("/etc/uv/uv.toml")])]
+    return [*system[:1], platformdirs.user_config_path("uv") / "uv.toml"]
+
+
 def _uv_settings() -> dict[str, Any]:
-    chosen = os.environ.get("UV_CONFIG_FILE")
     settings: dict[str, Any] = {}
-    for file in filter(Path.is_file, [Path(chosen)] if chosen else _config_files("uv/uv.toml")):
+    for file in filter(Path.is_file, _uv_files()):
         try:
-            settings |= tomllib.loads(file.read_text("utf-8-sig"))
+            found = tomllib.loads(file.read_text("utf-8-sig"))
         except tomllib.TOMLDecodeError as error:
             raise UsageError(f"{file} is not valid: {error}", "Correct it.") from None
-    return {**settings, **settings.get("pip", {})}
+        for name, value in [*found.items(), *found.get("pip", {}).items()]:
+            settings[name] = value + settings.get(name, []) if isinstance(value, list) else value
+    return settings
 
 
 def _uv_index(url: str, name: str = "") -> str:
