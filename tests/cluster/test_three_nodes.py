@@ -223,6 +223,8 @@ def test_stop_says_when_a_node_is_out_of_reach(owner, rig):
 def test_real_ray_runs_a_worker_on_each_node_and_listens_only_on_the_clusters_link(owner, rig):
     owner.run("launch", *ALL, "-d", "--ray", "--ready-timeout", 180)
     assert "Ray workers: 10.1.0.1 10.1.0.2 10.1.0.3" in owner.run("logs").stdout
+    kept_back = 'cat "$VLLM_CONFIG_ROOT/ray_non_carry_over_env_vars.json"'
+    assert "NCCL_IB_HCA" in rig.nodes[0].docker("exec", "sparkbuild-mine", "sh", "-c", kept_back)
     for node in rig.nodes:
         table = run(*node.enter(), "ss", "--no-header", "-ltn")
         ports = [row.split()[3] for row in table.splitlines() if not row.split()[3].endswith(":22")]

@@ -29,7 +29,16 @@ EXACTLY = "="  # Or NCCL takes a name as a prefix, and eth1 would match eth10.
 MESH = {"NCCL_NET_PLUGIN": "none", "NCCL_IB_SUBNET_AWARE_ROUTING": "1", "NCCL_IB_MERGE_NICS": "0"}
 LIMITS = ("--ulimit", "memlock=-1", "--ulimit", "nofile=1048576")
 COMPILING = ("__init__", "jobs", "layout", "module_specs", "prebuild")
-RAY = {"RAY_memory_monitor_refresh_ms": "0", "RAY_DEDUP_LOGS": "0"}
+VLLM_CONFIG = ".config/vllm"
+RAY = {
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "VLLM_CONFIG_ROOT": f"{HOME}/{VLLM_CONFIG}",
+}
+NOT_FOR_WORKERS = (
+    *("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "GLOO_SOCKET_IFNAME", "VLLM_HOST_IP", "VLLM_API_KEY"),
+    *("SPARKBUILD_BIND_ADDRESS", "SPARKBUILD_API_PORT"),
+)
 
 
 @dataclass(frozen=True)
@@ -163,6 +172,11 @@ def _environment(deployment: Deployment, site: Site, rank: int) -> dict[str, str
     return defaults | deployment.env | ours
 
 
+def ray_files(home: str) -> dict[str, str]:
+    """Unless told otherwise, vLLM gives its Ray workers the head's variables, ports and key too."""
+    return {f"{home}/{VLLM_CONFIG}/ray_non_carry_over_env_vars.json": json.dumps(NOT_FOR_WORKERS)}
+
+
 def secret_names(deployment: Deployment, rank: int, has_token: bool) -> list[str]:
     names = {*deployment.secrets, *(["HF_TOKEN"] if has_token and deployment.online else [])}
     # Workers serve no API.
@@ -265,4 +279,4 @@ def plan_run(
     if any("\0" in word or len(word) > 100_000 for word in argv):
         remedy = "Put long text in a file, and name it as ./FILE."
         raise UsageError("a value has a null character, or over 100,000 characters", remedy)
-    return Run(argv, [home, account["hub"]], files)
+    return Run(argv, [home, account["hub"]], files | (ray_files(home) if deployment.ray else {}))

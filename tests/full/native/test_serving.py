@@ -10,7 +10,7 @@ import pytest
 from support import NATIVE, ROOT, SITE, cli, cli_json, docker, in_image, write, write_model
 
 from sparkbuild.recipe import catalog
-from sparkbuild.serving import server_log
+from sparkbuild.serving import container, server_log
 
 pytestmark = pytest.mark.full
 
@@ -91,6 +91,25 @@ def test_torchs_store_is_kept_off_the_other_interfaces(built):
         f"cc -shared -fPIC -o /tmp/c.so /sparkbuild/confine.c && LD_PRELOAD=/tmp/c.so {listen}"
     )
     assert {ip.removeprefix("::ffff:") for ip in probe(built["image"], confined)} == {"127.0.0.1"}
+
+
+def test_vllm_leaves_each_ray_worker_its_own_ports_and_gives_it_no_key(built, tmp_path):
+    own = {"NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "VLLM_API_KEY"}
+    ask = (
+        "import json; from vllm.ray.ray_env import get_env_vars_to_copy as names; "
+        "print(json.dumps([*names()]))"
+    )
+    options = [f"--env={name}=x" for name in (*own, "NCCL_DEBUG")]
+    options += [f"--env={name}={value}" for name, value in container.RAY.items()]
+    options.append(f"--volume={tmp_path}:{container.HOME}")
+
+    def copied():
+        return set(probe(built["image"], f"python -c '{ask}'", *options))
+
+    assert own <= copied()
+    for name, text in container.ray_files(str(tmp_path)).items():
+        write(Path(name), text)
+    assert copied() & {*own, "NCCL_DEBUG"} == {"NCCL_DEBUG"}
 
 
 @pytest.mark.parametrize(
