@@ -9,6 +9,9 @@ import pytest
 from rig import run, wait_for
 from support import read_until, write_mod
 
+from sparkbuild.node import containers
+from sparkbuild.node.labels import OVER
+
 ONE = ("--nodes", "spark1")
 OFF = "sparkbuild's kernels are off, and the stock ones serve: the self-test failed."
 KEY = "key-5f1c0de5ecret"
@@ -276,6 +279,23 @@ def test_a_backend_that_is_named_late_in_a_long_log_is_seen(owner):
     env = {"LOG_MB": "40", "SAY": "Using TRITON Fp8 MoE backend"}
     owner.write_recipe(env=env, expect={"moe": "TRITON"})
     assert owner.json("launch", *ONE, "-d")["backends"]["moe"] == ["TRITON"]
+
+
+def test_a_container_that_another_launch_is_starting_is_left_alone(owner, rig):
+    node = rig.nodes[0]
+    owner.run("launch", *ONE, "-d")
+    [found] = json.loads(node.docker("inspect", "sparkbuild-mine"))
+    owner.run("stop")
+    labels = [f"--label={name}={value}" for name, value in found["Config"]["Labels"].items()]
+    node.docker("create", "--name=sparkbuild-mine", "--network=none", *labels, owner.image, "true")
+    before = node.containers()
+    assert "running already" in owner.run("launch", *ONE, "-d", expect=3).stderr
+    assert node.containers() == before
+    assert owner.json("stop", *ONE)["stopped"] == ["mine"]
+
+
+def test_a_container_that_was_never_started_blocks_no_launch_for_long():
+    assert containers.state({"State": "created", "Created": time.time() - 600}) in OVER
 
 
 def test_of_two_launches_at_once_one_serves_and_the_other_says_why_not(owner, rig):

@@ -19,6 +19,7 @@ from sparkbuild.node.runtime.supervise import ENDED, ENDED_FILE, STARTED, STOPPE
 KEY_VARIABLE = "VLLM_API_KEY"
 SHORTEST_SECRET = 8
 LONGEST_LINE = 1 << 20
+SECONDS_TO_START = 120
 
 
 def _is_held(found: dict[str, Any]) -> bool:
@@ -28,13 +29,20 @@ def _is_held(found: dict[str, Any]) -> bool:
     return docker.run(["docker", "exec", found["Id"], "test", "-e", str(ENDED_FILE)])[0] == 0
 
 
+def state(found: dict[str, Any]) -> str:
+    """A new container is another launch's, about to start. An old one was left by a power cut."""
+    if found["State"] == "created" and time.time() - found["Created"] < SECONDS_TO_START:
+        return "starting"
+    return "exited" if _is_held(found) else str(found["State"])
+
+
 def ours() -> list[Container]:
     return [
         {
             "id": found["Id"],
             "deployment": found["Labels"][LABEL],
             "image": found["Image"],
-            "state": "exited" if _is_held(found) else found["State"],
+            "state": state(found),
             "details": json.loads(found["Labels"][DETAILS_LABEL]),
         }
         for found in docker.api(f"/containers/json?all=1&filters={json.dumps({'label': [LABEL]})}")
