@@ -12,7 +12,8 @@ serve:
     max-num-seqs: 8
     kv-cache-dtype: fp8
     mm-processor-cache-gb: 1  # vLLM's 4 would come on top of its share of the memory.
-    speculative-config: {method: mtp, num_speculative_tokens: 3}
+    # Its head is in BF16. On Triton, it needs none of FlashInfer's BF16 kernels compiled.
+    speculative-config: {method: mtp, num_speculative_tokens: 3, moe_backend: triton}
     enable-prefix-caching: true
     enable-auto-tool-choice: true
     tool-call-parser: qwen3_coder

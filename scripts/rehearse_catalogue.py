@@ -82,7 +82,7 @@ def main() -> None:
             continue
         results[name] = figures_from(answer, recipes[name], (model / "SOURCE").read_text().strip())
         save(results)
-        shown = ("backends", "modules", "block_size", "full_sequences", "untried")
+        shown = ("backends", "module_kernels", "block_size", "full_sequences", "untried")
         print(f"{name}: {json.dumps({key: answer[key] for key in shown})}", flush=True)
     sys.exit(failed)
 

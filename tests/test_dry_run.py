@@ -93,7 +93,9 @@ def test_the_launcher_flags_all_take_effect(tmp_path):
         "--gpu-memory-utilization": "0.5",
         "--max-model-len": "4K",
         "--max-num-seqs": "3",
-        "--speculative-config": '{"method": "mtp", "num_speculative_tokens": 2}',
+        "--speculative-config": (
+            '{"method": "mtp", "num_speculative_tokens": 2, "moe_backend": "triton"}'
+        ),
     }
     assert {flag: values(served, flag) for flag in wanted} == {f: [v] for f, v in wanted.items()}
     assert "--enable-prefix-caching" not in served and "--no-enable-prefix-caching" in served

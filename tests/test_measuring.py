@@ -127,7 +127,8 @@ def test_a_winners_recipe_serves_what_was_measured(tmp_path, given):
         assert file.read_text().startswith("extends: qwen35-122b\n")
     if "speculative" in given:
         maps = [arguments.as_map(each.settings.get("speculative-config")) for each in decided]
-        assert maps == [{}, *({"method": "mtp", "num_speculative_tokens": n} for n in (1, 2, 3))]
+        head = {"method": "mtp", "moe_backend": "triton"}
+        assert maps == [{}, *(head | {"num_speculative_tokens": n} for n in (1, 2, 3))]
 
 
 @pytest.mark.parametrize(

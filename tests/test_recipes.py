@@ -91,6 +91,7 @@ def test_maps_merge_lists_replace_and_null_removes(load):
     assert settings.serve.args["speculative-config"] == {
         "method": "mtp",
         "num_speculative_tokens": 2,
+        "moe_backend": "triton",
     }
     assert not {"reasoning-parser", "max_model_len"} & set(settings.serve.args)
 

@@ -64,7 +64,8 @@ def test_a_real_server_against_its_stock_twin(recipe, cpu_stack):
 
 
 def test_a_sweep_resumes_counts_tokens_and_writes_its_winner(recipe, tmp_path):
-    serve = {"args": {"speculative-config": {"method": "ngram", "num_speculative_tokens": 3}}}
+    speculation = {"method": "ngram", "num_speculative_tokens": 3, "moe_backend": None}
+    serve = {"args": {"speculative-config": speculation}}
     serve["args"]["max-model-len"] = 8192  # All that the model takes.
     serve["env"] = cpu.ENV  # Or launch would rehearse, and compile the modules for a GPU.
     own = recipe(serve, mods=[str(ROOT / "scripts/rig/stand-in")])

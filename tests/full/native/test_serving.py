@@ -57,7 +57,8 @@ def test_vllms_parser_takes_every_shipped_recipe_and_clusters(built, tmp_path):
         assert arguments["headless"] == bool(rank)
         assert (arguments["nnodes"], arguments["node_rank"]) == (4 if way == "cluster" else 1, rank)
     solo = parsed["qwen35-122b", "solo", 0]
-    assert solo["speculative_config"] == {"method": "mtp", "num_speculative_tokens": 3}
+    speculation = {"method": "mtp", "num_speculative_tokens": 3, "moe_backend": "triton"}
+    assert solo["speculative_config"] == speculation
     assert (solo["host"], solo["max_model_len"], solo["enable_prefix_caching"]) == (
         "127.0.0.1",
         32768,
