@@ -239,6 +239,28 @@ class Engine:
         finally:
             self._remove_container(created["Id"])
 
+    def read_files(self, image: Image, paths: Iterable[str]) -> dict[str, bytes]:
+        """Those that the image has. Nothing in it is run, so its platform does not matter."""
+        created: dict[str, Any] = self._api.create_container(
+            image.id,
+            entrypoint=["never-started"],
+            platform=image.platform,
+            labels={SCRATCH_LABEL: ""},
+            use_config_proxy=False,
+        )
+        files = {}
+        try:
+            for path in paths:
+                with suppress(NotFound):
+                    chunks, _ = self._api.get_archive(created["Id"], path)
+                    with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as tar:
+                        member = tar.next()
+                        if member and member.isfile() and (file := tar.extractfile(member)):
+                            files[path] = file.read()
+        finally:
+            self._remove_container(created["Id"])
+        return files
+
     def _remove_container(self, container: str) -> None:
         with suppress(NotFound):
             try:

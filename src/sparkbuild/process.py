@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NoReturn
 
 from sparkbuild.errors import PrerequisiteError
 
@@ -71,6 +72,12 @@ def ask(command: Sequence[str], question: str) -> tuple[int, str]:
         command, input=question, stdout=subprocess.PIPE, encoding="utf-8", errors="replace"
     )
     return done.returncode, done.stdout
+
+
+def become(command: Sequence[str]) -> NoReturn:
+    """Hand the terminal, its signals and our exit status over to another program."""
+    require(command[0])
+    os.execvp(command[0], list(command))
 
 
 def start_detached(command: Sequence[str]) -> subprocess.Popen[bytes]:

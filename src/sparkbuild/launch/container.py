@@ -164,6 +164,7 @@ def _details(
         "launch": launch,
         "recipe": deployment.recipe.name,
         "model": deployment.assets[0].argument,
+        "assets": [asset.argument for asset in deployment.assets],
         "url": deployment.url,
         "nodes": [each.host for each in sites],
         "rank": rank,

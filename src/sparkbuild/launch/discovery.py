@@ -71,9 +71,13 @@ def _deployments(seen: Iterable[tuple[Node, Container]]) -> list[Found]:
     return deployments
 
 
+def hosts_to_search(named: Sequence[str]) -> list[str]:
+    return ssh.parse_hosts(named) or [ssh.HERE, *remembered.busy_hosts(), *remembered.cluster()]
+
+
 @contextmanager
 def search(named: Sequence[str]) -> Iterator[Search]:
-    hosts = ssh.parse_hosts(named) or [ssh.HERE, *remembered.busy_hosts(), *remembered.cluster()]
+    hosts = hosts_to_search(named)
     result = Search()
     seen: dict[str, tuple[Node, Container]] = {}  # By id, as one machine may have two names.
     with ExitStack() as connections:

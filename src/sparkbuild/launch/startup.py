@@ -61,7 +61,7 @@ def _drop_page_caches(deployment: Deployment, peers: list[Peer]) -> None:
     results(dropping)
 
 
-def _site(deployment: Deployment, peer: Peer, link: Link) -> Site:
+def site_of(deployment: Deployment, peer: Peer, link: Link) -> Site:
     facts = peer.facts
     copies = facts["models"]
     assert facts["image"]
@@ -108,7 +108,9 @@ def started(deployment: Deployment, survey: Survey) -> Iterator[Server]:
     deployment = deployment.sized_for(survey.models, smallest)
     links = network_checks.links(deployment.placement, survey)
     with ThreadPoolExecutor(len(survey.peers)) as pool:
-        sites = list(pool.map(lambda peer: _site(deployment, peer, links[peer.host]), survey.peers))
+        sites = list(
+            pool.map(lambda peer: site_of(deployment, peer, links[peer.host]), survey.peers)
+        )
     _remove_earlier_containers(deployment.name, survey.peers)
     _drop_page_caches(deployment, survey.peers)
 

@@ -116,7 +116,7 @@ def _examine_caches(deployment: Deployment, index: int, survey: Survey) -> None:
         survey.unwritable.setdefault(peer, []).extend(blocked)
 
 
-def _ask_nodes(deployment: Deployment, nodes: Sequence[Node]) -> Survey:
+def ask_nodes(deployment: Deployment, nodes: Sequence[Node]) -> Survey:
     alone = len(nodes) == 1
     asked = [
         node.call(
@@ -171,7 +171,7 @@ def _survey_assets(deployment: Deployment, survey: Survey) -> None:
 
 def take_survey(deployment: Deployment, nodes: Sequence[Node]) -> Survey:
     """`nodes` are the deployment's, then this machine if it is not among them."""
-    survey = _ask_nodes(deployment, nodes)
+    survey = ask_nodes(deployment, nodes)
     if holder := image_source(survey):
         lacks = image_transfer.lacking_layers(holder, survey.peers)
         survey.image_bytes = {peer: lack.disk_bytes for peer, lack in lacks.items()}

@@ -62,16 +62,20 @@ def remove(container: str) -> None:
         raise NodeError(f"cannot remove the container: {output}", "Try again.")
 
 
-def start(
-    argv: list[str], secrets: dict[str, str], folders: list[str], files: dict[str, str]
-) -> str:
-    """The container goes when the agent does, unless `release` is called."""
+def make_mounted(folders: list[str], files: dict[str, str]) -> None:
     for folder in folders:  # Left to the engine, they would belong to root.
         Path(folder).mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         file = Path(name)
         if not file.exists():
             storage.write(file, text)
+
+
+def start(
+    argv: list[str], secrets: dict[str, str], folders: list[str], files: dict[str, str]
+) -> str:
+    """The container goes when the agent does, unless `release` is called."""
+    make_mounted(folders, files)
     with agent.making:
         status, output = programs.run(argv, secrets)
         # A container that was created and would not start has printed its ID too.

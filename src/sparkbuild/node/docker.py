@@ -14,6 +14,10 @@ from sparkbuild.node import NodeError, programs
 _asking = threading.Lock()
 
 
+class NoEngineError(NodeError):
+    """As opposed to an engine that runs, and will not answer this user."""
+
+
 @cache
 def _connection() -> tuple[http.client.HTTPConnection, subprocess.Popen[bytes]]:
     """One process for all questions: starting `docker` costs more than any of them."""
@@ -42,7 +46,7 @@ def api(path: str, method: str = "GET") -> Any:
             if b"permission denied" in errors:
                 remedy = "Run 'sudo usermod -aG docker $USER' there, and log in again."
                 raise NodeError("you may not use the Docker engine", remedy) from None
-            raise NodeError("no Docker engine answers", "Install and start Docker.") from None
+            raise NoEngineError("no Docker engine answers", "Install and start Docker.") from None
     if response.status == 404:
         return None
     answer = json.loads(body or "null")

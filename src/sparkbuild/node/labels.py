@@ -21,6 +21,7 @@ class Details(TypedDict):
     secrets: list[str]  # The variables' names.
     # Servers that release 0.1 started lack these.
     chunk: NotRequired[int]  # The most tokens in one step.
+    assets: NotRequired[list[str]]  # The model, its drafts and its other files, as vLLM gets them.
     hosts: NotRequired[dict[str, str]]  # The nodes, by their address in the cluster.
 
 
