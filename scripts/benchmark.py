@@ -1,10 +1,12 @@
 """Time sparkbuild beside a plain install of the same packages, and print a Markdown table.
 
-    scripts/with-engine .venv/bin/python scripts/benchmark.py [--cross]
+    scripts/with-engine .venv/bin/python scripts/benchmark.py [PART...] [--verify IMAGE[=COMMIT]]
 
-To start cold it runs `sparkbuild prune --cache`, and it removes the images that it builds.
+To start cold, each part runs `sparkbuild prune --cache`. It removes the images that it builds.
 """
 
+import argparse
+import io
 import json
 import os
 import re
@@ -12,6 +14,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,14 +51,22 @@ ONLINE = (
     " --mount=source=src/sparkbuild/inside,target=/sparkbuild/inside"
     " sh /sparkbuild/inside/with-network"
 )
+PARTS = {
+    "plain": "the two plain installs, with which the other native builds are compared",
+    "unpatched": "a cold build with no patches",
+    "cold": "a cold native build, its verification, and a build with nothing changed",
+    "changes": "all of cold, then a changed mod and a changed kernel",
+    "cross": "the same as cold, for linux/arm64 on another platform",
+}
+ROOT = Path(__file__).parents[1]
 api = docker.from_env(timeout=900).api
 
 
-def sparkbuild(*arguments: str | Path) -> tuple[float, Any, str]:
+def sparkbuild(*arguments: str | Path, env: dict[str, str] | None = None) -> tuple[float, Any, str]:
     """The whole process's seconds, its result, and its progress lines."""
     command = [SPARKBUILD, *arguments, "--json"]
     start = time.monotonic()
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     return time.monotonic() - start, json.loads(done.stdout), done.stderr
@@ -109,13 +120,34 @@ def rebuild(recipe: Path, platform: str, images: list[str]) -> str:
     return f"{seconds:.1f} s, {new / 1e6:.2f} MB of new layers; {steps}"
 
 
-def unpatched(platform: str, folder: Path, plain: float) -> None:
+def compared(seconds: float, baselines: dict[str, float]) -> str:
+    ratios = [f"{seconds / took:.2f} x the {name}" for name, took in baselines.items()]
+    return ", ".join([f"{seconds:.0f} s", *ratios])
+
+
+def verification(image: str, commit: str, folder: Path) -> None:
+    """Of an image that is there already, by this checkout's checks or by those of a commit."""
+    source = ROOT
+    if commit:
+        source = folder
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
+    env = os.environ | {"PYTHONPATH": str(source / "src")}
+    sparkbuild("verify", "--image", image, "--only=records", env=env)  # This compiles bytecode.
+    seconds, report, progress = sparkbuild("verify", "--image", image, env=env)
+    print(progress, file=sys.stderr)
+    case = f"{image}: verification by {commit or 'this checkout'}"
+    row(case, f"{seconds:.0f} s, {len(report['checks'])} checks")
+
+
+def unpatched(platform: str, folder: Path, baselines: dict[str, float]) -> None:
     recipe = folder / "unpatched.yaml"
     recipe.write_text(f"extends: qwen35-122b\nbuild: {{patches: [], revision: {int(time.time())}}}")
     with from_cold() as images:
         seconds, built, _ = sparkbuild("build", "-r", recipe, "--platform", platform, "--no-verify")
         images.append(built["id"])
-    row(f"{platform}: cold build with no patches", f"{seconds:.0f} s, {seconds / plain:.2f} x")
+    row(f"{platform}: cold build with no patches", compared(seconds, baselines))
 
 
 def changes(recipe: Path, platform: str, images: list[str]) -> None:
@@ -134,7 +166,7 @@ def changes(recipe: Path, platform: str, images: list[str]) -> None:
     row(f"{platform}: the kernel changed", rebuild(recipe, platform, images))
 
 
-def measure(platform: str, folder: Path, baselines: dict[str, float]) -> None:
+def measure(platform: str, folder: Path, baselines: dict[str, float], with_changes: bool) -> None:
     # A revision of its own, so that no image of the user's is mistaken for the one to build.
     recipe = folder / "benchmark.yaml"
     recipe.write_text(f"extends: qwen35-122b\nbuild:\n  revision: {int(time.time())}\n")
@@ -143,31 +175,57 @@ def measure(platform: str, folder: Path, baselines: dict[str, float]) -> None:
         seconds, built, progress = sparkbuild(*arguments, "--no-verify")
         images.append(built["id"])
         print(progress, file=sys.stderr)
-        ratios = "".join(f", {seconds / took:.2f} x the {name}" for name, took in baselines.items())
-        row(f"{platform}: cold build", f"{seconds:.0f} s{ratios}")
+        row(f"{platform}: cold build", compared(seconds, baselines))
         row(f"{platform}: image", f"{built['size'] / 1e9:.2f} GB")
         seconds, _, progress = sparkbuild(*arguments)
         print(progress, file=sys.stderr)
         row(f"{platform}: verification", f"{seconds:.0f} s")
         unchanged = statistics.median(sparkbuild(*arguments)[0] for _ in range(11))
         row(f"{platform}: nothing changed", f"{unchanged:.2f} s")
-        if baselines:  # A cross build has none, and its rebuilds would tell nothing new.
+        if with_changes:
             changes(recipe, platform, images)
 
 
+def read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    described = "; ".join(f"{name}: {what}" for name, what in PARTS.items())
+    parser.add_argument("parts", nargs="*", choices=PARTS, metavar="PART", help=described)
+    parser.add_argument("--cross", action="store_true", help="add the part cross")
+    parser.add_argument(
+        "--verify",
+        action="append",
+        default=[],
+        metavar="IMAGE[=COMMIT]",
+        help="first time the verification of this image, with that commit's code if one is given",
+    )
+    return parser.parse_args()
+
+
 def main() -> None:
+    options = read_options()
+    parts = set(options.parts)
+    if not parts and not options.verify:
+        parts = set(PARTS) - {"cross"}
+    if options.cross:
+        parts.add("cross")
     native = f"linux/{api.version()['Arch']}"
     heading("Case", "Measured")
-    baselines = {}
-    for name, options in PLAIN_OPTIONS.items():
-        baselines[name], size = plain_install(native, options)
-        row(f"{native}: {name}", f"{baselines[name]:.0f} s, {size / 1e9:.2f} GB")
-    with TemporaryDirectory() as folder:
-        unpatched(native, Path(folder), baselines["plain install"])
-        measure(native, Path(folder), baselines)
-    if "--cross" in sys.argv and native != "linux/arm64":
+    for choice in options.verify:
+        image, _, commit = choice.partition("=")
         with TemporaryDirectory() as folder:
-            measure("linux/arm64", Path(folder), {})
+            verification(image, commit, Path(folder))
+    baselines = {}
+    if "plain" in parts:
+        for name, flags in PLAIN_OPTIONS.items():
+            baselines[name], size = plain_install(native, flags)
+            row(f"{native}: {name}", f"{baselines[name]:.0f} s, {size / 1e9:.2f} GB")
+    with TemporaryDirectory() as folder:
+        if "unpatched" in parts:
+            unpatched(native, Path(folder), baselines)
+        if parts & {"cold", "changes"}:
+            measure(native, Path(folder), baselines, with_changes="changes" in parts)
+        if "cross" in parts and native != "linux/arm64":
+            measure("linux/arm64", Path(folder), {}, with_changes=False)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from sparkbuild.formats.checks import GROUPS, OUR_KERNEL_PATCH, OUR_TILES_PATCH
 from sparkbuild.image.contents import Contents
 from sparkbuild.image.verification import checks_for
 from sparkbuild.inside import verify
-from sparkbuild.inside.verify.__main__ import registered_checks
+from sparkbuild.inside.verify.__main__ import function_of
 from sparkbuild.inside.verify.image import Found
 
 REGISTERED = [check for group in GROUPS for check in group]
@@ -38,7 +38,7 @@ def test_every_registered_check_is_written():
 
 
 def test_each_name_leads_to_a_function_of_its_own():
-    functions = registered_checks()
+    functions = {check.name: function_of(check.name) for check in REGISTERED}
     assert "platform" not in functions  # The host's own check has that name.
     assert len(set(functions.values())) == len(REGISTERED)
 

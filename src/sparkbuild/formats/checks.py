@@ -33,9 +33,10 @@ class CheckSpec(NamedTuple):
     # As module:function in inside/verify/. It is text because the host may not import from there.
     function: str
     when: Callable[[ImageTraits], bool] = lambda image: True
+    torch: bool = False  # Whether it imports torch, which is then imported once for all groups.
 
 
-# Each group is one container, and its checks share their imports.
+# Each group is one process, and its checks share their imports.
 GROUPS = (
     (
         CheckSpec("records", "contents:records"),
@@ -46,21 +47,22 @@ GROUPS = (
         CheckSpec("source", "binaries:source", when=lambda image: image.strategy == "source"),
         CheckSpec("components", "binaries:components"),
         CheckSpec("runtime", "contents:runtime"),
+        CheckSpec("trimmed", "trimming:trimmed"),
+    ),
+    (
+        CheckSpec("torch", "loading:cuda_torch", torch=True),
+        CheckSpec("ops", "loading:ops", torch=True),
+        CheckSpec(
+            "gate", "loading:gate", when=lambda image: OUR_KERNEL_PATCH in image.patches, torch=True
+        ),
+    ),
+    (
+        # First, because it chooses the DSL's arch, and FlashInfer imports the DSL.
         CheckSpec("cute-dsl", "compilers:cute_dsl"),
-    ),
-    (
-        CheckSpec("torch", "loading:cuda_torch"),
-        CheckSpec("ops", "loading:ops"),
-        CheckSpec("gate", "loading:gate", when=lambda image: OUR_KERNEL_PATCH in image.patches),
-    ),
-    (
-        CheckSpec("flashinfer", "compilers:flashinfer"),
+        CheckSpec("flashinfer", "compilers:flashinfer", torch=True),
         CheckSpec("modules", "modules:modules"),
     ),
-    (
-        CheckSpec("trimmed", "trimming:trimmed"),
-        CheckSpec("tiles", "tiles:tiles", when=lambda image: image.tuned),
-    ),
+    (CheckSpec("tiles", "tiles:tiles", when=lambda image: image.tuned, torch=True),),
 )
 
 

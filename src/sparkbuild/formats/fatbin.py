@@ -7,8 +7,9 @@ import mmap
 import struct
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from sparkbuild.formats.layout import capabilities
 
@@ -20,8 +21,7 @@ PTX, MACHINE_CODE = 1, 2
 SUFFIXES = {1 << 20: "a", 1 << 21: "f"}
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     arch: str
     ptx: tuple[int, int] | None  # The PTX ISA's version; None for machine code.
 
@@ -47,13 +47,18 @@ def _section(elf: mmap.mmap, wanted: bytes) -> tuple[int, int]:
     return 0, 0
 
 
+# An image has tens of thousands of entries and few kinds, and may be read under emulation.
+@cache
+def _code(kind: int, minor: int, major: int, arch: int, flags: int) -> Code:
+    suffix = "".join(letter for bit, letter in SUFFIXES.items() if flags & bit)
+    return Code(f"sm_{arch}{suffix}", (major, minor) if kind == PTX else None)
+
+
 def _entries(elf: mmap.mmap, position: int, end: int) -> Iterator[Code]:
     while position < end:
         kind, header, size, minor, major, arch, flags = ENTRY.unpack_from(elf, position)
-        suffix = "".join(letter for bit, letter in SUFFIXES.items() if flags & bit)
         if kind in (PTX, MACHINE_CODE):
-            ptx_version = (major, minor) if kind == PTX else None
-            yield Code(f"sm_{arch}{suffix}", ptx_version)
+            yield _code(kind, minor, major, arch, flags)
         position += max(header, ENTRY.size) + size
 
 
@@ -81,7 +86,7 @@ def _preference(code: Code) -> tuple[bool, int, str]:
 def chosen_code(library: Path, capability: int) -> Counter[Code]:
     """What the driver would take from each unit: machine code if any runs, else PTX."""
     chosen: Counter[Code] = Counter()
-    for unit in units(library):
+    for unit, count in Counter(map(tuple, units(library))).items():
         if usable := [code for code in unit if code.runs_on(capability)]:
-            chosen[max(usable, key=_preference)] += 1
+            chosen[max(usable, key=_preference)] += count
     return chosen

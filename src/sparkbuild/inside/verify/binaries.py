@@ -126,8 +126,7 @@ def _has_machine_code(codes: Iterable[fatbin.Code]) -> bool:
 
 def components() -> Found:
     capability = image.capability()
-    libraries = [path for path in SITE.rglob("*.so*") if path.is_file() and not path.is_symlink()]
-    chosen = {path: fatbin.chosen_code(path, capability) for path in libraries}
+    chosen = {path: fatbin.chosen_code(path, capability) for path in image.all_libraries()}
     for pattern in ESSENTIAL:
         has_machine_code = any(_has_machine_code(chosen[path]) for path in SITE.glob(pattern))
         require(

@@ -126,7 +126,7 @@ def patches() -> Found:
                     faults.append(f"{patch.name} is not in {tree}: {absence}")
                 present.append(f"{patch.name} in {tree}")
     for package in ("vllm", "flashinfer", "transformers"):
-        for path in (SITE / package).rglob("*.rej"):
+        for path in image.files_named("*.rej", SITE / package):
             faults.append(f"a mod's patch did not apply, and left {path}")
     require_none(faults)
     return ", ".join(present) or "the recipe has none", {"present": present}

@@ -33,7 +33,7 @@ def install(capability: int) -> None:
                 shipped_drivers.append(Path(place, name))
 
     answer(capability=capability, uuid="GPU-verification", driver=DRIVER)
-    compile_into(folder, [*SITE.glob("vllm/**/*.so"), *PREBUILT.glob("*/*.so")])
+    compile_into(folder, [*image.files_named("*.so", SITE / "vllm"), *PREBUILT.glob("*/*.so")])
 
 
 def compile_into(folder: Path, libraries: list[Path]) -> None:

@@ -84,6 +84,19 @@ def capability() -> int:
     return int(build()["arch"][3:-1])  # 121 of sm_121f
 
 
+def files_named(pattern: str, folder: Path) -> list[Path]:
+    """Plain files at any depth. Under emulation, find is several times as fast as Python."""
+    if not folder.is_dir():
+        return []
+    found = run("find", "-H", folder, "-name", pattern, "-type", "f", "-print0")
+    return sorted(Path(name) for name in found.split("\0")[:-1])
+
+
+@cache
+def all_libraries() -> list[Path]:
+    return files_named("*.so*", SITE)
+
+
 def vllm_libraries() -> list[Path]:
     libraries: list[Path] = []
     for pattern in VLLM_LIBRARIES:

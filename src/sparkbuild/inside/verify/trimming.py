@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from sparkbuild.formats.layout import SITE, UNUSED
+from sparkbuild.formats.layout import UNUSED
 from sparkbuild.inside.verify import image
 from sparkbuild.inside.verify.image import Found, require, require_none
 
@@ -17,7 +17,7 @@ def _kernel() -> None:
     pass
 
 
-def _needs_removed(libraries: list[str]) -> list[str]:
+def _needs_removed(libraries: list[Path]) -> list[str]:
     unused = [Path(pattern).name for pattern in UNUSED]
     removed = [pattern for pattern in unused if ".so" in pattern]
     # Given one file only, readelf would not name it.
@@ -31,14 +31,13 @@ def _needs_removed(libraries: list[str]) -> list[str]:
     return faults
 
 
-def _is_elf(path: str) -> bool:
-    with Path(path).open("rb") as file:
+def _is_elf(path: Path) -> bool:
+    with path.open("rb") as file:
         return file.read(4) == b"\x7fELF"
 
 
 def trimmed() -> Found:
-    found = image.run("find", SITE, "-type", "f", "-name", "*.so*").splitlines()
-    libraries = [path for path in found if _is_elf(path)]
+    libraries = [path for path in image.all_libraries() if _is_elf(path)]
     require_none(_needs_removed(libraries))
     compilers = [name for name in TRITONS if find_spec(name)]
     require(compilers, "Triton is missing")
