@@ -102,7 +102,7 @@ def _network() -> list[Mount]:
 
 
 def _python(module: str) -> str:
-    return f"python3 -B -m sparkbuild.inside.{module}"
+    return f"python3 -B -m sparkbuild.inside.{module.removesuffix('/__main__')}"
 
 
 def module(
@@ -249,8 +249,7 @@ def compile_vllm(
 
 
 def ask_vllm() -> RunStep:
-    script = _script("vllm_interface.py")
-    return RunStep([script], [f"python3 -I {script.target} /interface.json"])
+    return module("vllm_interface/__main__", "/interface.json")
 
 
 def run_mod(name: str) -> RunStep:

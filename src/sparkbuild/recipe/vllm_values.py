@@ -1,4 +1,4 @@
-"""What a lock knows of the values that its vLLM takes. `inside/vllm_interface.py` writes it."""
+"""What a lock knows of the values that its vLLM takes. `inside/vllm_interface/` writes it."""
 
 from collections.abc import Iterator
 from typing import Literal

@@ -1,0 +1,1 @@
+"""Asking the installed vLLM what it accepts, for a lock."""
