@@ -93,7 +93,7 @@ def registry_image():
 
 @pytest.fixture
 def made_up_gpu(monkeypatch, tmp_path):
-    from support import made_up_gpu_programs
+    from rig.gpu import made_up_gpu_programs
 
     made_up_gpu_programs(tmp_path / "bin")
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")

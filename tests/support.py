@@ -6,7 +6,6 @@ import json
 import os
 import platform
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -168,24 +167,6 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(dedent(text).lstrip("\n"))
     return path
-
-
-def made_up_gpu_programs(folder):
-    """An RTX 5090, which the engine is then not asked to hand over."""
-    programs = {
-        "nvidia-smi": "echo 'NVIDIA GeForce RTX 5090, 580.95.05, 12.0, 32607, 32000'",
-        "nvidia-container-runtime-hook": "",
-        "docker": f"""
-            for word; do
-              shift
-              [ "$word" = --gpus ] || [ "$last" = --gpus ] || set -- "$@" "$word"
-              last=$word
-            done
-            exec {shutil.which("docker")} "$@"
-            """,
-    }
-    for name, script in programs.items():
-        write(folder / name, f"#!/bin/sh\n{script}").chmod(0o755)
 
 
 def write_recipe(folder, name="mine", extends="qwen35-122b", **build):

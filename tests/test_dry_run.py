@@ -16,6 +16,7 @@ from sparkbuild.cluster import ssh
 from sparkbuild.errors import UsageError
 from sparkbuild.image import last_built
 from sparkbuild.launch import arguments
+from sparkbuild.launch.assets import hub_is_switched_off
 from sparkbuild.launch.decision import decide
 from sparkbuild.launch.options import Options
 from sparkbuild.recipe.loader import load_recipe
@@ -138,6 +139,21 @@ def test_a_token_is_found_and_appears_by_name_only(tmp_path, where):
 def test_a_server_that_needs_no_hub_gets_no_token():
     argv = planned(env={"HF_TOKEN": SECRET})["nodes"][0]["argv"]
     assert "HF_TOKEN" not in argv and "HF_HUB_OFFLINE=1" in argv
+
+
+@pytest.mark.parametrize(
+    ("ours", "servers", "is_off"),
+    [
+        ({}, {}, False),
+        ({"HF_HUB_OFFLINE": "yes"}, {}, True),
+        ({"TRANSFORMERS_OFFLINE": "1"}, {}, True),
+        ({"HF_HUB_OFFLINE": "0", "TRANSFORMERS_OFFLINE": "1"}, {}, False),
+        ({"HF_HUB_OFFLINE": "1"}, {"HF_HUB_OFFLINE": "0"}, False),
+    ],
+)
+def test_the_hub_is_switched_off_by_its_own_rules(monkeypatch, ours, servers, is_off):
+    monkeypatch.setattr("os.environ", ours)
+    assert hub_is_switched_off(servers) == is_off
 
 
 def test_only_a_server_that_may_use_the_hub_gets_the_users_way_to_it(tmp_path):

@@ -1,5 +1,6 @@
 """Copying folders between agents on this machine, each with a home of its own."""
 
+import os
 import shutil
 from functools import partial
 
@@ -8,7 +9,7 @@ from support import COMMIT, write, write_cached_model, write_model
 
 from sparkbuild.cluster import ssh, transfer
 from sparkbuild.cluster.connection import Node
-from sparkbuild.cluster.folder_transfer import send_folder, send_model
+from sparkbuild.cluster.folder_transfer import send_as_they_come, send_folder, send_model
 from sparkbuild.cluster.transfer import Peer
 from sparkbuild.errors import HostError, PrerequisiteError
 from sparkbuild.launch.assets import Asset
@@ -126,3 +127,59 @@ def test_an_edited_blob_is_not_overwritten(peers, tmp_path):
     with pytest.raises(HostError, match=r"differs from the tokenizer\.json"):
         send_cached_model(peers)
     assert edited.read_text() == "mine"
+
+
+def blobs_on(home):
+    return {file.name for file in home.glob(".cache/huggingface/hub/*/blobs/*")}
+
+
+@pytest.fixture
+def download(peers, tmp_path):
+    """The place and the files of a model that the first node has, and each shard by itself."""
+    write_cached_model(tmp_path / "a", write_model(tmp_path / "model", shards=3))
+    files = peers[0].node.call(models.describe, WANTED(True, hashed=False)).result()["files"]
+    shards = [{name: files[name]} for name in sorted(files) if name.endswith(".safetensors")]
+    return WANTED(True, commit=COMMIT), files, shards
+
+
+def test_each_shard_is_passed_on_before_the_next_has_come(peers, download, tmp_path):
+    link(peers[0], peers[1], subnet=1)
+    link(peers[1], peers[2], subnet=2)
+    place, files, shards = download
+
+    def batches():
+        come = set()
+        for shard in shards:
+            assert blobs_on(tmp_path / "b") == blobs_on(tmp_path / "c") == come
+            come |= {file["blob"] for file in shard.values()}
+            yield shard
+
+    sent = send_as_they_come(peers[0], peers, place, files, batches())
+    assert sent["b"] == sent["c"] > 300_000
+    assert all(size < 1000 for size in send_cached_model(peers).values())  # Only the small files.
+    assert all(peer.facts["models"][0]["complete"] for peer in peers)
+
+
+def test_shards_that_came_before_a_failure_need_neither_room_nor_sending(peers, download):
+    place, files, shards = download
+
+    def to_arrive():
+        return peers[1].node.call(folder_files.bytes_to_arrive, place, files).result()
+
+    def failing():
+        yield shards[0]
+        raise HostError("the hub is down")
+
+    at_first = to_arrive()
+    with pytest.raises(HostError, match="the hub is down"):
+        send_as_they_come(peers[0], peers, place, files, failing())
+    assert to_arrive() == at_first - 100_000
+    assert 200_000 < send_as_they_come(peers[0], peers, place, files, shards)["b"] < 201_000
+
+
+def test_half_a_file_that_is_arriving_does_not_count_as_still_to_come(new_home):
+    files = {"big": {"size": 1000, "sha256": "", "blob": "", "source": ""}}
+    write(folder_files.locate(STORE) / "big.1.incomplete", "of a copy that died")
+    assert folder_files.bytes_to_arrive(STORE, files) == 1000
+    write(folder_files.locate(STORE) / f"big.{os.getpid()}.incomplete", "x" * 400)
+    assert folder_files.bytes_to_arrive(STORE, files) == 600

@@ -26,8 +26,10 @@ FILES = {
     "onnx/model.onnx": b"for another runtime",
 }
 DOWNLOAD = """
+from threading import Event
 from sparkbuild.launch import assets, hub
-hub.download(hub.look_up(assets.Asset("some/model", ("weights",)), assets.hub_token({})))
+listing = hub.look_up(assets.Asset("some/model", ("weights",)), assets.hub_token({}))
+hub.download(listing, print, Event())
 """
 
 
@@ -140,9 +142,8 @@ def test_an_interrupted_download_resumes_within_a_file(hub, tmp_path, monkeypatc
     cache = Path.home() / ".cache/huggingface/hub/models--some--model"
     hub.stall_after = 15 << 20
     with subprocess.Popen([sys.executable, "-c", DOWNLOAD], stderr=subprocess.DEVNULL) as download:
-        wait_for(
-            lambda: [f for f in cache.glob("blobs/" + "?" * 64 + ".incomplete") if f.stat().st_size]
-        )
+        partial = cache / f"blobs/{hashlib.sha256(WEIGHTS).hexdigest()}.incomplete"
+        wait_for(lambda: partial.exists() and partial.stat().st_size == hub.stall_after)
         download.send_signal(signal.SIGINT)
         download.wait(10)
     assert cli_json("plan", "-r", recipe(tmp_path))["source"] == "the hub"
@@ -152,7 +153,7 @@ def test_an_interrupted_download_resumes_within_a_file(hub, tmp_path, monkeypatc
         failed = subprocess.run([sys.executable, "-c", DOWNLOAD], capture_output=True, text=True)
         assert "wrong hash" in failed.stderr
     cli("-c", DOWNLOAD, program=sys.executable)
-    assert hub.starts[1] >= 10 << 20
+    assert hub.starts[1] == 15 << 20
     snapshot = cache / "snapshots" / COMMIT
     assert (snapshot / "model.safetensors").read_bytes() == WEIGHTS and not (
         snapshot / "onnx"

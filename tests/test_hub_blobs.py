@@ -4,7 +4,6 @@ import hashlib
 import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import RepoFile
@@ -12,6 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from sparkbuild.errors import HostError
 from sparkbuild.launch import hub_blobs
+from sparkbuild.launch.overlap import Stopped
 from sparkbuild.node import hub_cache
 
 CONTENT = random.Random(0).randbytes(1000)
@@ -48,14 +48,13 @@ def server(new_home, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/file"
         monkeypatch.setattr(hub_blobs, "hf_hub_url", lambda *_, **__: url)
-        monkeypatch.setattr(hub_blobs, "time", SimpleNamespace(sleep=server.waits.append))
-        monkeypatch.setattr(hub_blobs, "CHUNK", 100)
+        monkeypatch.setattr(hub_blobs, "_pause", lambda seconds, _: server.waits.append(seconds))
         yield server
         server.shutdown()
 
 
-def download():
-    hub_blobs.download("some/model", "a" * 40, FILE, "hf_token")
+def download(stopping=None):
+    hub_blobs.download("some/model", "a" * 40, FILE, "hf_token", stopping or threading.Event())
     return (hub_cache.blobs_folder("some/model") / SHA256).read_bytes()
 
 
@@ -107,3 +106,13 @@ def test_the_token_does_not_follow_a_redirect_to_another_server(server):
         store.shutdown()
     assert server.logins == ["Bearer hf_token"] * 2
     assert (store.logins, store.starts) == ([None], [100])
+
+
+def test_a_download_that_is_stopped_keeps_what_has_come(server):
+    stopping = threading.Event()
+    stopping.set()
+    server.faults = [{"sends": 300}]
+    with pytest.raises(Stopped):
+        download(stopping)
+    assert download() == CONTENT
+    assert server.starts == [0, 300]

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from sparkbuild.engine import Engine
-from sparkbuild.image import builder
+from sparkbuild.image import builder, disk
 from sparkbuild.image.checkpoints import Seed
 from sparkbuild.image.options import BuildOptions
 from sparkbuild.image.plan import Plan
-lazy from sparkbuild.publish import pull
+lazy from sparkbuild.publish import publication, pull
+lazy from sparkbuild.registry.client import Registry
 
 WITH_LAYERS = "-with-layers"  # Ends the tag that keeps optional packages from being pruned.
 
@@ -31,6 +32,15 @@ def provide_image(
         # That tag would keep the recipe's previous image from being pruned.
         engine.remove_image(readable_tag + WITH_LAYERS)
     return outcome
+
+
+def disk_needed(plan: Plan, options: BuildOptions, engine: Engine) -> int:
+    """The bytes that `provide_image` will take on the engine's disk."""
+    if plan.derived or builder.existing(plan, engine):
+        return 0
+    if options.pull_from and (published := publication.find(plan, Registry(options.pull_from))):
+        return disk.bytes_to_pull(plan, published.facts.compressed_bytes, engine)
+    return disk.bytes_to_build(plan, engine)
 
 
 def tags_for(

@@ -1,19 +1,26 @@
 """The one module that draws. Results go to stdout; progress, notices and errors to stderr."""
 
 import json
+import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from types import TracebackType
 from typing import Self
 
 # Slow to import, and many commands draw nothing.
 lazy from rich.console import Console
+lazy from rich.live import Live
 lazy from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+lazy from rich.progress_bar import ProgressBar
 lazy from rich.table import Column, Table
 lazy from rich.text import Text
 
 from sparkbuild.errors import Problem, RecipeError, SparkbuildError
+from sparkbuild.progress import Job, time_left_in_all
 
 # The glyph and the style of each part of a bar. The glyphs differ too, for a plain log.
 BAR_LOOKS = (
@@ -27,6 +34,12 @@ BAR_LOOKS = (
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # But for tabs and line feeds.
 
+BAR_CELLS = 12
+# Without a terminal: the seconds until the running jobs are first listed, and then between lists.
+FIRST_LIST_SECONDS = 10
+LATER_LIST_SECONDS = 60
+
+_overview: Overview | None = None
 printed_json = False  # So that an error after a result does not add a second document.
 
 
@@ -157,11 +170,130 @@ def bars(rows: Sequence[tuple[str, Sequence[tuple[str, float]]]], scale: float) 
     console.print(Text(" " * 9) + Text("  ").join(legend))
 
 
-class Stages:
-    """A live row for each running stage on a terminal, and plain lines elsewhere."""
+class Overview:
+    """One display for jobs that run side by side: live rows on a terminal, else plain lines."""
 
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
+        self.more_to_come = False  # Jobs that have not started.
+        self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._jobs: tuple[Job, ...] = ()  # Replaced whole, as another thread draws them.
+        self._changing = threading.Lock()
+        self._closed = threading.Event()
+        self._drawing: ExitStack | None = None
+
+    def _in_all(self, jobs: Sequence[Job]) -> str:
+        if len(jobs) < 2 and not self.more_to_come:
+            return ""
+        left = str(time_left_in_all(jobs, self.more_to_come))
+        return f"In all: {left}" if left else ""
+
+    def _rows(self) -> Table:
+        jobs = self._jobs
+        # In a narrow window, the title gives way.
+        grid = Table.grid(Column(), *(Column(no_wrap=True) for _ in range(3)), padding=(0, 2))
+        for each in jobs:
+            title = Text(_printable(each.title), no_wrap=True)
+            share = each.share_done
+            bar = Text() if share is None else ProgressBar(1, share, BAR_CELLS)
+            elapsed = Text(str(timedelta(seconds=int(each.seconds))), "dim")
+            grid.add_row(title, bar, elapsed, Text(_printable(each.status)))
+        whole = Table.grid()
+        whole.add_row(grid)
+        if in_all := self._in_all(jobs):
+            whole.add_row(Text(in_all, "bold"))
+        return whole
+
+    def _list_now_and_then(self) -> None:
+        seconds = FIRST_LIST_SECONDS
+        while not self._closed.wait(seconds):
+            jobs = self._jobs
+            lines = [f"{each.title}: {each.status or 'still going'}" for each in jobs]
+            for line in filter(None, [*lines, self._in_all(jobs)]):
+                notice(f"  {line}")
+            seconds = LATER_LIST_SECONDS
+
+    def _start_drawing(self) -> None:
+        self._drawing = ExitStack()
+        if self._live:
+            console = Console(stderr=True)
+            self._drawing.enter_context(
+                Live(
+                    console=console,
+                    get_renderable=self._rows,
+                    transient=True,
+                    redirect_stdout=False,
+                )
+            )
+        else:
+            threading.Thread(target=self._list_now_and_then, daemon=True).start()
+
+    def add(self, job: Job) -> None:
+        with self._changing:
+            if self._closed.is_set():
+                return
+            self._jobs += (job,)
+            if self._drawing is None:  # Most launches have nothing to show.
+                self._start_drawing()
+        self.milestone(job, "started")
+
+    def milestone(self, job: Job, text: str) -> None:
+        """A terminal shows it in the job's row."""
+        if not self._live:
+            notice(f"  {job.title}: {text}")
+
+    def remove(self, job: Job) -> None:
+        with self._changing:
+            self._jobs = tuple(each for each in self._jobs if each is not job)
+
+    def close(self) -> None:
+        with self._changing:
+            self._closed.set()
+            if self._drawing:
+                self._drawing.close()
+
+
+@contextmanager
+def overview() -> Iterator[Overview]:
+    """Within the block, all threads' jobs share one display."""
+    global _overview
+    if _overview:
+        yield _overview
+        return
+    _overview = opened = Overview()
+    try:
+        yield opened
+    finally:
+        _overview = None
+        opened.close()
+
+
+@contextmanager
+def job(title: str, says_done: bool = True) -> Iterator[Job]:
+    """A row of the overview while the block runs."""
+    running = Job(title)
+    with overview() as display:
+        display.add(running)
+        try:
+            yield running
+        finally:
+            display.remove(running)
+    if says_done:
+        notice(f"  {title}: done in {running.seconds:.0f} s")
+
+
+class Stages:
+    """A live row for each running stage on a terminal, and plain lines elsewhere.
+
+    An overview hides the stages, and shows `job` under `title` in their place. With
+    `own_outcomes`, what is given to `finished` suits any user, and is printed there too.
+    """
+
+    def __init__(self, title: str = "", own_outcomes: bool = False) -> None:
+        self.job = Job(title)
+        self._hidden = _overview is not None
+        self._own_outcomes = own_outcomes
+        self._live = sys.stderr.isatty() and not self._hidden
+        self._shown = ExitStack()
         self._rows = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False, table_column=Column(min_width=26)),
@@ -181,21 +313,25 @@ class Stages:
 
     def __enter__(self) -> Self:
         if self._live:
-            self._rows.start()
+            self._shown.enter_context(self._rows)
+        elif self._hidden and self.job.title:
+            self.job = self._shown.enter_context(job(self.job.title, not self._own_outcomes))
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
     ) -> None:
-        if self._live:
-            self._rows.stop()
+        self._shown.__exit__(kind, error, traceback)
 
     def working(self, name: str, line: str, milestone: bool = False) -> None:
         """Without a terminal, a stage speaks when it first has a line, and at milestones."""
         if name not in self._running:
             self._running[name] = self._rows.add_task(name, total=None, line="")
         self._rows.update(self._running[name], line=line)
-        if self._live:
+        if self._live or self._hidden:
             return
         if milestone:
             notice(f"  {name}: {line}")
@@ -206,5 +342,5 @@ class Stages:
     def finished(self, name: str, outcome: str) -> None:
         if name in self._running:
             self._rows.remove_task(self._running.pop(name))
-            if outcome:
+            if outcome and (self._own_outcomes or not self._hidden):
                 notice(f"  {name}: {outcome}")

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import pytest
 from rig import ENGINE_GROUP, STAND_IN, STAND_IN_WHEELS, registry, run
+from rig.gpu import made_up_gpu_programs
 from support import (
     LIGHT,
     NATIVE,
     SPARKBUILD,
     cli,
-    made_up_gpu_programs,
     prunes,
     small_recipe,
     write,

@@ -7,10 +7,10 @@ from typer import Typer
 from sparkbuild import terminal
 from sparkbuild.cli.options import builds, common, servers
 from sparkbuild.launch.options import Options
+lazy from sparkbuild.image.options import BuildOptions
 lazy from sparkbuild.launch import checks, preparation
 lazy from sparkbuild.launch.decision import decide
 lazy from sparkbuild.launch.rehearsal import before_launch
-lazy from sparkbuild.launch.survey import take_survey
 
 app = Typer()
 
@@ -64,7 +64,8 @@ def doctor(
     )
     deployment = before_launch.as_remembered(decide(options))
     with preparation.nodes_of(deployment) as connected:
-        findings = checks.examine(deployment, take_survey(deployment, connected))
+        survey = preparation.survey_before_work(deployment, connected, BuildOptions())
+        findings = checks.examine(deployment, survey)
     if as_json:
         good = all(finding.result != "failed" for finding in findings)
         terminal.result_json({"ok": good, "checks": [asdict(finding) for finding in findings]})

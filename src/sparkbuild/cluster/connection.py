@@ -184,13 +184,18 @@ def results[Result](futures: Iterable[Future[Result]]) -> list[Result]:
     return [future.result() for future in futures]
 
 
+def close_all(nodes: Sequence[Node]) -> None:
+    with ThreadPoolExecutor(ssh.MOST_NODES) as pool:
+        list(pool.map(Node.close, nodes))
+
+
 @contextmanager
 def connected(hosts: Sequence[str], with_this_machine: bool = False) -> Iterator[list[Node]]:
     with ThreadPoolExecutor(ssh.MOST_NODES) as pool:
         nodes = list(pool.map(Node, hosts))
-        try:
-            if with_this_machine and not any(node.local for node in nodes):
-                nodes.append(Node(ssh.HERE))
-            yield nodes
-        finally:
-            list(pool.map(Node.close, nodes))
+    try:
+        if with_this_machine and not any(node.local for node in nodes):
+            nodes.append(Node(ssh.HERE))
+        yield nodes
+    finally:
+        close_all(nodes)

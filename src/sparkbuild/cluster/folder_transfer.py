@@ -1,7 +1,8 @@
 """Sending a folder, such as a model or compiled modules, to nodes. Each gets only what it lacks."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 
 from sparkbuild.cluster import transfer
 from sparkbuild.cluster.connection import results
@@ -42,26 +43,31 @@ def _shares(names: list[str], files: Files) -> list[Files]:
 
 
 def _send_round(
-    what: str,
     legs: list[Leg],
     places: Mapping[Peer, FolderPlace],
-    held: Mapping[Peer, FolderContents],
+    held: Mapping[Peer, Files],
     lacking: Mapping[Peer, list[str]],
-    sent: Counter[str],
+    advance: transfer.Progress,
 ) -> None:
-    with transfer.progress(what, legs, sent) as advance:
-        receiving = []
-        sending = []
-        for leg in legs:
-            place = places[leg.target]
-            # The sender's own list, because it says where that node keeps each file.
-            for share in _shares(lacking[leg.target], held[leg.source]["files"]):
-                route = leg.open_route()
-                receiving.append(
-                    leg.target.node.call(streams.receive_files, route["port"], place, share)
-                )
-                sending.append(leg.source.node.stream(advance, streams.send_files, route, share))
-        transfer.wait_for_both_ends(receiving, sending)
+    receiving = []
+    sending = []
+    for leg in legs:
+        place = places[leg.target]
+        # The sender's own list, because it says where that node keeps each file.
+        for share in _shares(lacking[leg.target], held[leg.source]):
+            route = leg.open_route()
+            receiving.append(
+                leg.target.node.call(streams.receive_files, route["port"], place, share)
+            )
+            sending.append(leg.source.node.stream(advance, streams.send_files, route, share))
+    transfer.wait_for_both_ends(receiving, sending)
+
+
+def _lacking(
+    peers: Sequence[Peer], places: Mapping[Peer, FolderPlace], files: Files
+) -> dict[Peer, list[str]]:
+    asked = results(peer.node.call(folder_files.lacking, places[peer], files) for peer in peers)
+    return dict(zip(peers, asked, strict=True))
 
 
 def _finish(
@@ -92,8 +98,7 @@ def send_folder(
     original = held[source]
     files = original["files"]
     differing = [peer for peer in places if not same_files(original, held[peer])]
-    asked = results(peer.node.call(folder_files.lacking, places[peer], files) for peer in differing)
-    lacking = dict(zip(differing, asked, strict=True))
+    lacking = _lacking(differing, places, files)
     disk_name = "hub" if original["commit"] else "cache"
     for peer, names in lacking.items():  # Before any node is sent anything.
         transfer.require_room(peer, disk_name, _total_size(names, files))
@@ -106,8 +111,48 @@ def send_folder(
     other_holders = [peer for peer in places if peer is not source and peer not in targets]
     sent: Counter[str] = Counter()
     for legs in transfer.rounds([source, *other_holders], targets):
-        _send_round(what, legs, places, held, lacking, sent)
+        senders = {leg.source: held[leg.source]["files"] for leg in legs}
+        total = sum(_total_size(lacking[leg.target], files) for leg in legs)
+        with transfer.progress(what, legs, sent, total) as advance:
+            _send_round(legs, places, senders, lacking, advance)
         held |= _finish(what, [leg.target for leg in legs], places, original)
+    return sent
+
+
+def _with_hashes(files: Files) -> Files:
+    return {name: file for name, file in files.items() if file["sha256"]}
+
+
+def send_as_they_come(
+    source: Peer,
+    peers: Sequence[Peer],
+    place: FolderPlace,
+    expected: Files,
+    batches: Iterable[Files],
+) -> Counter[str]:
+    """Give the other nodes a repository's blobs, while the source is still downloading it.
+
+    Each batch is some of `expected` that the source now has. This waits for all of them. A file
+    whose hash is not known yet is left to `send_model`, and so are the links to the blobs.
+    """
+    places = dict.fromkeys(peers, place)
+    expected = _with_hashes(expected)
+    lacking = _lacking([peer for peer in peers if peer is not source], places, expected)
+    targets = [peer for peer, names in lacking.items() if names]
+    holders = [source, *(peer for peer, names in lacking.items() if not names)]
+    # Once for all batches, as it tries each link.
+    rounds = list(transfer.rounds(holders, targets))
+    total = sum(_total_size(names, expected) for names in lacking.values())
+    sent: Counter[str] = Counter()
+    with transfer.progress("weights", list(chain(*rounds)), sent, total) as advance:
+        for batch in batches:
+            due = {peer: [name for name in lacking[peer] if name in batch] for peer in targets}
+            for legs in rounds:
+                senders = {
+                    peer: peer.node.call(folder_files.as_stored, place, batch).result()
+                    for peer in {leg.source for leg in legs}
+                }
+                _send_round(legs, places, senders, due, advance)
     return sent
 
 

@@ -108,15 +108,25 @@ def rounds(holders: list[Peer], targets: list[Peer]) -> Iterator[list[Leg]]:
 
 
 @contextmanager
-def progress(what: str, legs: list[Leg], sent: Counter[str]) -> Iterator[Progress]:
-    """A handler for the senders' events, which shows them and adds them to `sent`."""
+def progress(what: str, legs: list[Leg], sent: Counter[str], total: int = 0) -> Iterator[Progress]:
+    """A handler for the senders' events, which shows them and adds them to `sent`.
+
+    `total` is the bytes that these legs will move, if that is known.
+    """
     start = time.monotonic()
-    with terminal.Stages() as stages:
+    hosts = [leg.target.host for leg in legs]
+    sent_before = sum(sent[host] for host in hosts)
+    title = f"Copying the {what} to {terminal.some(hosts, most=3)}" if legs else ""
+    with terminal.Stages(title, own_outcomes=True) as stages:
 
         def advance(event: tuple[str, int]) -> None:
             host, more_bytes = event
             sent[host] += more_bytes
             stages.working(f"{what} to {host}", terminal.size(sent[host]))
+            moved = sum(sent[each] for each in hosts) - sent_before
+            stages.job.doing = terminal.size(moved)
+            if total:
+                stages.job.measure(moved, total)
 
         yield advance
         for leg in legs:

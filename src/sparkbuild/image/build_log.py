@@ -18,6 +18,7 @@ MOST_NOTICES = 10
 CACHED = "CACHED"
 CANCELED = "CANCELED"
 FAILED = "failed"
+EXPORT = "export"  # We count it as a stage.
 
 UNSUCCESSFUL = "did not complete successfully: "  # What precedes it is only the command.
 DISK_FULL = "no space left|enough free space"
@@ -126,8 +127,8 @@ class BuildLog:
             if count != "1":
                 title += f" {position}/{count}"
             return Step(stage, title, last=position == count)
-        title = "export" if heading.startswith("exporting") else ""
-        return Step("", title, last=True)
+        title = EXPORT if heading.startswith("exporting") else ""
+        return Step(title, title, last=True)
 
     def _record(self, step: Step, output: str) -> None:
         step.tail.append(output)

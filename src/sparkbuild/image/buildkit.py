@@ -16,6 +16,7 @@ from sparkbuild.engine import Engine
 from sparkbuild.errors import PrerequisiteError
 from sparkbuild.image import disk
 from sparkbuild.image.build_log import CACHED, CANCELED, BuildLog, Step
+from sparkbuild.image.build_progress import BuildProgress
 from sparkbuild.image.memory_limit import limit_arguments
 from sparkbuild.image.options import BuildOptions
 from sparkbuild.image.plan import Plan
@@ -129,19 +130,21 @@ def run(
     with (
         paths.scratch() as scratch,
         log_path.open("a", buffering=1) as log_file,
-        terminal.Stages() as rows,
+        terminal.Stages("Building the image") as rows,
     ):
         # One level down, so that the context stays private although its modes are fixed.
         context = scratch / "context"
         plan.write_context(context)
         arguments += _network_arguments(network, scratch / "ca")
         print("docker buildx build", shlex.join(arguments), "CONTEXT", file=log_file)
+        progress = BuildProgress(plan.stages, engine.architecture, rows.job)
 
         def on_line(line: str) -> None:
             line = network.redact(line)
             print(line, file=log_file)
             if step := log.feed(line):
                 _show(step, rows)
+                progress.follow(log)
 
         try:
             status = engine.build([*arguments, str(context)], env, on_line)
@@ -149,8 +152,8 @@ def run(
             if log.stage_finished(PACKAGES):
                 disk.markers().mkdir(parents=True, exist_ok=True)
                 disk.big_layers_marker(plan, engine).touch()
-    if status:
-        raise log.failure(str(log_path))
+        if status:
+            raise log.failure(str(log_path))
     for notice in log.notices:
         terminal.notice(notice)
     return log_path

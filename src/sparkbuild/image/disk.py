@@ -85,9 +85,18 @@ def check_disk(plan: Plan, engine: Engine, seed: Seed | None = None) -> None:
     _require(DISK_FOR_SMALL_LAYERS if cached else needed, "build", engine)
 
 
-def check_pull(plan: Plan, compressed: int, engine: Engine) -> None:
+def bytes_to_build(plan: Plan, engine: Engine) -> int:
+    if _has_big_layers(plan, engine):
+        return DISK_FOR_SMALL_LAYERS
+    return cold_build_bytes(plan, engine.uses_containerd_store)
+
+
+def bytes_to_pull(plan: Plan, compressed: int, engine: Engine) -> int:
     """An engine can hold every layer packed and unpacked at once."""
     earlier = (json.loads(image.labels[INPUTS_LABEL]) for image in engine.images(INPUTS_LABEL))
     cached = any(inputs.get("wheels") == plan.inputs["wheels"] for inputs in earlier)
-    whole = int((1 + UNPACKED_PER_WHEEL_BYTE) * compressed)
-    _require(DISK_FOR_SMALL_LAYERS if cached else whole, "pull", engine)
+    return DISK_FOR_SMALL_LAYERS if cached else int((1 + UNPACKED_PER_WHEEL_BYTE) * compressed)
+
+
+def check_pull(plan: Plan, compressed: int, engine: Engine) -> None:
+    _require(bytes_to_pull(plan, compressed, engine), "pull", engine)

@@ -99,7 +99,10 @@ def _run_inside(
     command += ["python3", "-P", "-m", "sparkbuild.inside.verify"]
     command += [",".join(group) for group in groups]
     files = check_files(contents)
-    with terminal.Stages() as stages, engine.container(image, command, files) as lines:
+    with (
+        terminal.Stages("Checking the image") as stages,
+        engine.container(image, command, files) as lines,
+    ):
         return collect(lines, groups, stages)
 
 

@@ -78,6 +78,19 @@ def hub_token(secrets: Mapping[str, str]) -> str | None:
     return _token_in(file) or None
 
 
+def hub_is_switched_off(env: Mapping[str, str] = frozendict()) -> bool:
+    """By huggingface_hub's rules, without the time that importing it takes.
+
+    `env` is a server's own, which comes before ours.
+    """
+    settings = (
+        variables.get(name)
+        for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+        for variables in (env, os.environ)
+    )
+    return next(filter(None, settings), "").upper() in ("1", "ON", "YES", "TRUE")
+
+
 def ownership_repair(paths: Sequence[str]) -> str:
     command = f'sudo chown -R "$USER" {shlex.join(paths)}'
     return f"A container that ran as root may have left that. Run: {command}"

@@ -1,6 +1,5 @@
 """What is to be served, where and how."""
 
-import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +7,7 @@ from sparkbuild import terminal
 from sparkbuild.errors import PrerequisiteError
 from sparkbuild.launch import context, memory
 from sparkbuild.launch.arguments import Settings
-from sparkbuild.launch.assets import Asset
+from sparkbuild.launch.assets import Asset, hub_is_switched_off
 from sparkbuild.launch.endpoint import Endpoint
 from sparkbuild.launch.image_choice import ImageChoice
 from sparkbuild.launch.output_check import DEFAULT_CHUNK
@@ -23,8 +22,7 @@ from sparkbuild.recipe.whole import Recipe
 
 
 def may_use_the_hub(settings: Settings, env: Mapping[str, str]) -> bool:
-    setting = env.get("HF_HUB_OFFLINE") or os.environ.get("HF_HUB_OFFLINE", "")
-    if setting.upper() in ("1", "ON", "YES", "TRUE"):
+    if hub_is_switched_off(env):
         return False
     if "HF_HUB_OFFLINE" in env:  # Set, and not to a yes: the user asks for the hub.
         return True

@@ -3,9 +3,8 @@
 import os
 import re
 import threading
-import time
-from collections.abc import Iterator
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -18,11 +17,15 @@ from sparkbuild import terminal
 from sparkbuild.errors import HostError, PrerequisiteError
 from sparkbuild.launch import hub_blobs
 from sparkbuild.launch.assets import Asset, ownership_repair
+from sparkbuild.launch.overlap import Stopped
 from sparkbuild.launch.shape import Model
-from sparkbuild.node import folders, hub_cache, storage, weights
+from sparkbuild.node import folder_files, folders, hub_cache, storage, weights
+from sparkbuild.node.folder_files import Files, FolderPlace
+from sparkbuild.progress import Job
 
 PARALLEL_FILES = 8
 TIMEOUT_SECONDS = 30
+SECONDS_BETWEEN_LOOKS = 0.25
 USUAL_HEADER = 256 << 10  # Bytes of a shard. A longer one takes a second request.
 OTHER_RUNTIMES = re.compile(
     r"^(original|metal|onnx|openvino|coreml)/|\.(onnx|h5|msgpack|ot|tflite)$"
@@ -50,6 +53,20 @@ class Listing:
     @property
     def total_bytes(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def place(self) -> FolderPlace:
+        return {"repository": self.asset.source, "commit": self.commit, "path": ""}
+
+    @staticmethod
+    def entries(files: Iterable[RepoFile]) -> Files:
+        """As a node would list them. The hub gives the SHA-256 only of big files."""
+        entries: Files = {}
+        for file in files:
+            blob = hub_blobs.blob_name(file)
+            sha256 = blob if folder_files.SHA256.fullmatch(blob) else ""
+            entries[file.path] = {"size": file.size, "sha256": sha256, "blob": blob, "source": ""}
+        return entries
 
 
 def _shards(files: list[RepoFile]) -> dict[str, int]:
@@ -172,64 +189,72 @@ def look_up(asset: Asset, token: str | None) -> Listing:
     return Listing(asset, token, commit, files, config)
 
 
-def _fetch(listing: Listing, file: RepoFile) -> None:
+def _fetch(listing: Listing, file: RepoFile, stopping: threading.Event) -> None:
     repository = listing.asset.source
+    if stopping.is_set():
+        raise Stopped
     with _explained(listing.asset, listing.token):
         if hub_blobs.can_resume(file):
-            hub_blobs.download(repository, listing.commit, file, listing.token)
+            hub_blobs.download(repository, listing.commit, file, listing.token, stopping)
         huggingface_hub.hf_hub_download(
             repository, file.path, revision=listing.commit, token=_credential(listing.token)
         )
 
 
-def _in_background(listing: Listing, files: list[RepoFile]) -> list[Future[None]]:
-    """On daemon threads: an executor's would hold up Ctrl-C until their files were done."""
+def _in_background(
+    listing: Listing, files: list[RepoFile], stopping: threading.Event
+) -> list[Future[RepoFile]]:
+    """On daemon threads: an executor's would hold up Ctrl-C while they waited for the hub."""
     turns = threading.Semaphore(PARALLEL_FILES)
 
-    def work(file: RepoFile, future: Future[None]) -> None:
+    def work(file: RepoFile, future: Future[RepoFile]) -> None:
         with turns:
             try:
-                _fetch(listing, file)
-                future.set_result(None)
-            except Exception as error:
+                _fetch(listing, file, stopping)
+                future.set_result(file)
+            except BaseException as error:
                 future.set_exception(error)
 
-    futures: list[Future[None]] = [Future() for _ in files]
+    futures: list[Future[RepoFile]] = [Future() for _ in files]
     for file, future in zip(files, futures, strict=True):
         threading.Thread(target=work, args=(file, future), daemon=True).start()
     return futures
 
 
-def _fetch_all(listing: Listing) -> Iterator[int]:
-    """Yield the bytes that are still missing, a few times a second."""
+def _fetch_all(listing: Listing, stopping: threading.Event) -> Iterator[list[RepoFile]]:
+    """Yield the files that have just arrived, which may be none, a few times a second."""
     shards = [file for file in listing.files if file.path.endswith(weights.SUFFIXES)]
     others = [file for file in listing.files if file not in shards]
     for files in (others, shards):  # Weights last, so that a copy which has them has everything.
-        pending = set(_in_background(listing, files))
+        pending = set(_in_background(listing, files, stopping))
         while pending:
-            done, pending = wait(pending, timeout=0.25, return_when=FIRST_EXCEPTION)
-            for future in done:
-                future.result()
-            yield listing.missing_bytes
+            done, pending = wait(pending, SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
+            if stopping.is_set():
+                raise Stopped
+            yield [future.result() for future in done]
 
 
-def download(listing: Listing) -> None:
-    asset = listing.asset
+def _show(listing: Listing, job: Job) -> None:
     total = listing.total_bytes
-    missing = listing.missing_bytes
-    start = time.monotonic()
-    title = f"download {asset.source}"
-    tenths_before = 10 * (total - missing) // total
-    terminal.notice(
-        f"Downloading {asset.source}: {terminal.size(missing)} of {terminal.size(total)} to go."
-    )
-    with terminal.Stages() as stages:
-        for left in _fetch_all(listing):
-            rate = terminal.size(int((missing - left) / (time.monotonic() - start)))
-            line = f"{terminal.size(total - left)} of {terminal.size(total)}, {rate}/s"
-            tenths = 10 * (total - left) // total
-            stages.working(title, line, milestone=tenths > tenths_before)
-            tenths_before = tenths
-        stages.finished(title, f"done in {time.monotonic() - start:.0f} s")
+    held = total - listing.missing_bytes
+    job.measure(held, total)
+    rate = f", {job.pace / 1e6:.1f} MB/s" if job.pace else ""
+    job.doing = f"{terminal.size(held)} of {terminal.size(total)}{rate}"
+
+
+def download(
+    listing: Listing, on_arrival: Callable[[Files], object], stopping: threading.Event
+) -> None:
+    """Once `stopping` is set, it keeps what it has and raises `Stopped`.
+
+    After a failure, set `stopping` to end the other files' downloads.
+    """
+    asset = listing.asset
+    with terminal.job(f"Downloading {asset.source}") as job:
+        _show(listing, job)
+        for arrived in _fetch_all(listing, stopping):
+            _show(listing, job)
+            if arrived:
+                on_arrival(listing.entries(arrived))
     if asset.revision != listing.commit:
         storage.write(hub_cache.ref_file(asset.source, asset.revision), listing.commit)

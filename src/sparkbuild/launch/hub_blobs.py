@@ -7,10 +7,10 @@ cache, `hf_hub_download` takes it as it is, and only links it into the snapshot.
 import hashlib
 import os
 import re
-import time
+import threading
 from contextlib import suppress
+from io import BufferedRandom
 from pathlib import Path
-from typing import BinaryIO
 
 import httpx2
 from filelock import FileLock
@@ -18,10 +18,10 @@ from huggingface_hub import RepoFile, get_session, hf_hub_url, hf_raise_for_stat
 from huggingface_hub.errors import HfHubHTTPError
 
 from sparkbuild.errors import HostError
+from sparkbuild.launch.overlap import Stopped
 from sparkbuild.node import hub_cache
 
 BIGGEST_FILE = 50 * 10**9  # The hub serves no bigger one over plain HTTP.
-CHUNK = 10 << 20
 TIMEOUT_SECONDS = 10
 RETRIES = 5  # In a row, with nothing gained.
 LONGEST_BACKOFF_SECONDS = 8
@@ -41,9 +41,12 @@ def authorization(token: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {token}"} if token else {}
 
 
+def blob_name(file: RepoFile) -> str:
+    return file.lfs.sha256 if file.lfs else file.blob_id
+
+
 def _blob(repository: str, file: RepoFile) -> Path:
-    name = file.lfs.sha256 if file.lfs else file.blob_id
-    return hub_cache.blobs_folder(repository) / name
+    return hub_cache.blobs_folder(repository) / blob_name(file)
 
 
 def _partial(blob: Path) -> Path:
@@ -63,7 +66,36 @@ def _timeout() -> int:
     return int(os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", 0)) or TIMEOUT_SECONDS
 
 
-def _append_the_rest(out: BinaryIO, url: str, token: str | None) -> None:
+class _HashedFile:
+    """Hashed as it is written, so that it is ready with its last byte, and is not read again."""
+
+    def __init__(self, file: BufferedRandom) -> None:
+        self._file = file
+        file.seek(0)
+        self.digest = hashlib.file_digest(file, "sha256")
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def write(self, chunk: bytes) -> None:
+        self._file.write(chunk)
+        self._file.flush()  # Or its end would be lost with a thread that is left behind.
+        self.digest.update(chunk)
+
+    def empty(self) -> None:
+        self._file.seek(0)
+        self._file.truncate()
+        self.digest = hashlib.sha256()
+
+
+def _pause(seconds: float, stopping: threading.Event) -> None:
+    if stopping.wait(min(seconds, threading.TIMEOUT_MAX)):
+        raise Stopped
+
+
+def _append_the_rest(
+    out: _HashedFile, url: str, token: str | None, stopping: threading.Event
+) -> None:
     headers = authorization(token)
     if out.tell():
         headers["Range"] = f"bytes={out.tell()}-"
@@ -72,10 +104,11 @@ def _append_the_rest(out: BinaryIO, url: str, token: str | None) -> None:
     ) as response:
         hf_raise_for_status(response)
         if response.status_code == 200:  # It is the whole file, even if we asked for a part.
-            out.seek(0)
-            out.truncate()
-        for chunk in response.iter_bytes(CHUNK):
+            out.empty()
+        for chunk in response.iter_bytes():
             out.write(chunk)
+            if stopping.is_set():
+                raise Stopped
 
 
 def _seconds_to_wait(busy: httpx2.Response, retries: int) -> float:
@@ -89,24 +122,26 @@ def _seconds_to_wait(busy: httpx2.Response, retries: int) -> float:
     return min(2.0**retries, LONGEST_BACKOFF_SECONDS)
 
 
-def _fill(out: BinaryIO, size: int, url: str, token: str | None) -> None:
+def _fill(
+    out: _HashedFile, size: int, url: str, token: str | None, stopping: threading.Event
+) -> None:
     """A long download may break any number of times, as long as it is getting on."""
     retries = 0
     while out.tell() < size:
         held_before = out.tell()
         try:
-            _append_the_rest(out, url, token)
+            _append_the_rest(out, url, token, stopping)
             return
         except BROKEN_CONNECTION:
             if out.tell() > held_before:
                 retries = 0
             if retries == RETRIES:
                 raise
-            time.sleep(1)
+            _pause(1, stopping)
         except HfHubHTTPError as error:
             if error.response.status_code not in BUSY or retries == RETRIES:
                 raise
-            time.sleep(_seconds_to_wait(error.response, retries))
+            _pause(_seconds_to_wait(error.response, retries), stopping)
         retries += 1
 
 
@@ -115,7 +150,9 @@ def can_resume(file: RepoFile) -> bool:
     return file.lfs is not None and file.size <= BIGGEST_FILE
 
 
-def download(repository: str, commit: str, file: RepoFile, token: str | None) -> None:
+def download(
+    repository: str, commit: str, file: RepoFile, token: str | None, stopping: threading.Event
+) -> None:
     blob = _blob(repository, file)
     partial = _partial(blob)
     blob.parent.mkdir(parents=True, exist_ok=True)
@@ -123,14 +160,14 @@ def download(repository: str, commit: str, file: RepoFile, token: str | None) ->
     with FileLock(hub_cache.locks_folder(repository) / f"{blob.name}.lock"):
         if blob.exists():
             return
-        with partial.open("ab") as out:
-            _fill(out, file.size, hf_hub_url(repository, file.path, revision=commit), token)
+        url = hf_hub_url(repository, file.path, revision=commit)
+        with partial.open("a+b") as opened:
+            out = _HashedFile(opened)
+            _fill(out, file.size, url, token, stopping)
         if partial.stat().st_size < file.size:
             remedy = "Try again: the download will resume."
             raise HostError(f"{file.path} of {repository} was cut short", remedy)
-        with partial.open("rb") as written:
-            sha256 = hashlib.file_digest(written, "sha256").hexdigest()
-        if sha256 != blob.name:
+        if out.digest.hexdigest() != blob.name:
             partial.unlink()
             message = f"{file.path} of {repository} arrived with the wrong hash"
             raise HostError(message, "Try again.")

@@ -1,7 +1,7 @@
 """Compiling FlashInfer's modules before the weights load, on one node for all."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from sparkbuild import terminal
@@ -28,14 +28,20 @@ def _describe(
 def _compile(deployment: Deployment, peers: Sequence[Peer]) -> None:
     terminal.notice(f"Preparing FlashInfer's {', '.join(deployment.modules)}, once for this image.")
     first_errors: dict[Peer, str] = {}
-    with terminal.Stages() as stages:
+    with terminal.overview() as display, terminal.job("Compiling the model's kernels") as job:
+        seen: set[str] = set()
 
         def show(peer: Peer, text: str) -> None:
             if failure := FAILURE.search(text):
                 first_errors.setdefault(peer, failure[0])
+            if peer is not peers[0]:  # The others do the same work.
+                return
             for name, done, units in PROGRESS.findall(text):
-                progress = f"{name}, {done} of {units} units"
-                stages.working(f"compiling on {peer.host}", progress, milestone=int(done) % 10 == 1)
+                job.doing = f"{name}, {done} of {units} files"
+                if name not in seen:
+                    display.milestone(job, job.doing)
+                    seen.add(name)
+                job.measure(int(done), int(units), is_all=seen >= set(deployment.modules))
 
         runs = {peer: plan_compile(deployment, peer.facts["account"]) for peer in peers}
         compiling = []
@@ -51,11 +57,12 @@ def _compile(deployment: Deployment, peers: Sequence[Peer]) -> None:
                     f"FlashInfer's modules did not compile on {peer.host}: {cause[:500]}",
                     "Finished units are kept. '--ignore modules' leaves them to the server.",
                 )
-            stages.finished(f"compiling on {peer.host}", "done")
 
 
-def provide(deployment: Deployment, peers: Sequence[Peer]) -> bool:
-    """Return whether there was anything to do."""
+def provide(
+    deployment: Deployment, peers: Sequence[Peer], await_image: Callable[[list[Peer]], object]
+) -> bool:
+    """Return whether there was anything to do. `await_image` is given the nodes that compile."""
     if not deployment.modules:
         return False
     store = folder_files.cached_place(module_store(deployment))
@@ -69,9 +76,11 @@ def provide(deployment: Deployment, peers: Sequence[Peer]) -> bool:
     source = min(peers, key=lambda peer: (peer in lacking, not peer.node.local))
     others = [peer for peer in lacking if peer is not source]
     if not (source.node.local or transfer.can_spread([source], others)):
+        await_image(lacking)
         _compile(deployment, lacking)
         return True
     if source in lacking:
+        await_image([source])
         _compile(deployment, [source])
     if others:
         contents = _describe(store, peers, hashed=True)

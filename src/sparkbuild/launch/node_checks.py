@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 from sparkbuild.cluster.transfer import SPARE_BYTES, Peer
-from sparkbuild.errors import SparkbuildError
 from sparkbuild.formats import layout
 from sparkbuild.formats.drivers import DRIVERS
 from sparkbuild.launch import assets, memory
@@ -170,24 +169,6 @@ def _memory(deployment: Deployment, peer: Peer, survey: Survey) -> Iterator[Verd
     yield ok("memory", found)
 
 
-def _bytes_to_arrive(index: int, peer: Peer, survey: Survey) -> int:
-    """How much of one asset this machine has yet to download, or a node to receive."""
-    source = survey.sources[index]
-    if isinstance(source, SparkbuildError):
-        return 0
-    if isinstance(source, Peer):
-        files = source.facts["models"][index]["files"]
-        sizes = {name: file["size"] for name, file in files.items()}
-    elif peer is survey.here:
-        return source.missing_bytes
-    else:
-        sizes = {file.path: file.size for file in source.files}
-    if peer not in survey.peers:
-        return 0
-    present = peer.facts["models"][index]["files"]
-    return sum(length for name, length in sizes.items() if name not in present)
-
-
 def disk_space(deployment: Deployment, peer: Peer, survey: Survey) -> Iterator[Verdict]:
     disks = peer.facts["disks"]
     blocked = set(survey.unwritable.get(peer, []))
@@ -200,14 +181,17 @@ def disk_space(deployment: Deployment, peer: Peer, survey: Survey) -> Iterator[V
 
     # By device, as the engine and the two caches may share one.
     needed: Counter[int] = Counter()
-    needed[disks["engine"]["device"]] += survey.image_bytes.get(peer, 0)
+    image_bytes = survey.image_bytes.get(peer, 0)
+    needed[disks["engine"]["device"]] += image_bytes
     for index in survey.sources:
         disk = disks["cache"] if deployment.assets[index].is_local else disks["hub"]
-        needed[disk["device"]] += _bytes_to_arrive(index, peer, survey)
+        needed[disk["device"]] += survey.asset_bytes.get((peer, index), 0)
     by_device = {disk["device"]: disk for disk in disks.values()}
     for device, disk in by_device.items():
         wanted = needed[device] + SPARE_BYTES
         found = f"{size(disk['free'])} is free in {disk['folder']}, and {size(wanted)} is needed"
+        if image_bytes and device == disks["engine"]["device"]:
+            found += f", {size(image_bytes)} of it for the image"
         fix = "Free some space, or move HF_HOME to a larger disk."
         yield ok_if(disk["free"] >= wanted, "disk", found, fix)
 

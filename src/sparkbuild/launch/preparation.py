@@ -1,34 +1,43 @@
-"""Getting every node ready: building, downloading, copying and compiling, between checks."""
+"""Getting every node ready: building, downloading, copying and compiling, between checks.
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+    checks ─┬─ image ── checks ─┬─ rehearsal ── checks ── modules ─┬─ checks
+            │                   └─ the image to the nodes ─────────┤
+            ├─ download                                            │
+            └─ shards to the nodes ── checks ── the other files ───┘
+
+With an image at hand, the rehearsal is part of the first checks.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from sparkbuild import terminal
-from sparkbuild.cluster import folder_transfer, image_transfer, transfer
+from sparkbuild.cluster import image_transfer, transfer
 from sparkbuild.cluster.connection import Node, connected
 from sparkbuild.cluster.transfer import Peer
-from sparkbuild.errors import HostError, UsageError
+from sparkbuild.errors import HostError, SparkbuildError, UsageError
 from sparkbuild.image import reports
 from sparkbuild.image.options import BuildOptions
 from sparkbuild.image.plan import Plan
-from sparkbuild.launch import checks, image_checks, modules
-from sparkbuild.launch.assets import incomplete
+from sparkbuild.launch import checks, image_checks, model_supply, modules
 from sparkbuild.launch.checks import Finding
 from sparkbuild.launch.deployment import Deployment
+from sparkbuild.launch.overlap import Overlap
 from sparkbuild.launch.rehearsal import before_launch
-from sparkbuild.launch.survey import Survey, image_source, take_survey
+from sparkbuild.launch.survey import Survey, image_source, take_survey, with_new_facts
 from sparkbuild.node import layers
 lazy from sparkbuild import provision
 lazy from sparkbuild.engine import connect
 lazy from sparkbuild.image import builder, last_built
-lazy from sparkbuild.launch import hub
 lazy from sparkbuild.publish import pull
 
 MEMORY = ("memory", "load-peak", "parallel")  # The checks that a memory plan decides.
+# Compilers and a half-copied image would fail these. The last checks judge them.
+UPSET_BY_OTHER_LEGS = (*MEMORY, "disk", "image")
 
 
 @contextmanager
@@ -100,44 +109,34 @@ def get_image(
     if choice.foreign:  # The checks know only what our own recipes put into an image.
         building = replace(building, verify=False)
     if choice.foreign and not here.call(layers.describe, choice.foreign).result():
-        terminal.notice(f"Pulling {choice.foreign}.")
-        here.call(layers.pull, choice.foreign, choice.platform).result()
+        with terminal.job(f"Pulling {choice.foreign}"):
+            here.call(layers.pull, choice.foreign, choice.platform).result()
     if choice.builds:
         build_image(deployment, building, remember)
 
 
-def _provide_image(deployment: Deployment, survey: Survey, building: BuildOptions) -> bool:
-    """Return whether there was anything to do."""
-    assert survey.here
-    if _has_image(deployment, survey, building.verify and not deployment.foreign_image):
-        return False
-    get_image(deployment, survey.here.node, building)
-    return True
+def survey_before_work(
+    deployment: Deployment, nodes: Sequence[Node], building: BuildOptions
+) -> Survey:
+    """It counts the disk for a build that will run beside a download.
+
+    A build by itself makes its own check.
+    """
+    survey = take_survey(deployment, nodes)
+    if survey.here and survey.downloads and deployment.image_choice.builds:
+        # The checks, or else the build itself, say what is wrong with the engine or a registry.
+        with suppress(SparkbuildError), connect() as engine:
+            plan = deployment.image_choice.builds[0]
+            if needed := provision.disk_needed(plan, building, engine):
+                survey.image_bytes[survey.here] = needed
+    return survey
 
 
-def _download(survey: Survey) -> bool:
-    for listing in survey.downloads:
-        hub.download(listing)
-    return bool(survey.downloads)
-
-
-def _spread_image(deployment: Deployment, survey: Survey) -> bool:
+def _image_holder(deployment: Deployment, survey: Survey) -> Peer:
     holder = image_source(survey)
     if holder is None:
         raise HostError(f"{deployment.image} has just been removed", "Try again.")
-    return bool(image_transfer.send_image(deployment.image, holder, survey.peers))
-
-
-def _spread_models(deployment: Deployment, survey: Survey) -> bool:
-    sent: Counter[str] = Counter()
-    for index, source in survey.sources.items():
-        asset = deployment.assets[index]
-        if not isinstance(source, Peer):
-            raise incomplete(asset)
-        commit = source.facts["models"][index]["commit"]
-        wanted = partial(asset.wanted, hashed=True, commit=commit)
-        sent += folder_transfer.send_model(index, wanted, source, survey.peers)
-    return bool(sent)
+    return holder
 
 
 class Prepared(NamedTuple):
@@ -145,42 +144,106 @@ class Prepared(NamedTuple):
     survey: Survey
 
 
+class _Preparation:
+    def __init__(self, deployment: Deployment, nodes: list[Node], building: BuildOptions) -> None:
+        self._deployment = deployment
+        self._nodes = nodes
+        self._building = building
+        self._awaits_rehearsal = before_launch.is_wanted(deployment)
+        self._overlap = Overlap(nodes)
+        self._image_copy: Future[None] | None = None
+        self._awaiting_image: list[Peer] = []  # Those that the copy is for.
+        self._has_worked = False
+
+    def _check(self, survey: Survey, but: Collection[str] = ()) -> list[Finding]:
+        findings = checks.examine(self._deployment, survey, self._building.pull_from)
+        checks.refuse_failures([each for each in findings if each.check not in but])
+        return findings
+
+    def _check_before_rehearsal(self, survey: Survey) -> None:
+        """What is wrong anyway need not wait. Of the memory, vLLM knows better than our sums."""
+        self._check(survey, but=MEMORY if self._awaits_rehearsal else ())
+
+    def _rehearse(self, survey: Survey, holder: Peer) -> None:
+        self._deployment = before_launch.rehearsed(self._deployment, survey, holder)
+        self._awaits_rehearsal = False
+
+    def _checked_after_download(self) -> Survey:
+        survey = take_survey(self._deployment, self._nodes)
+        self._check(survey, but=UPSET_BY_OTHER_LEGS)
+        return survey
+
+    def _checked_meanwhile(self, earlier: Survey) -> Survey:
+        """Each leg can take long enough for a port or the memory to go."""
+        survey = with_new_facts(self._deployment, self._nodes, earlier)
+        self._check_before_rehearsal(survey)
+        return survey
+
+    def _provide_image(self, survey: Survey) -> Survey:
+        assert survey.here
+        deployment = self._deployment
+        if _has_image(deployment, survey, self._building.verify and not deployment.foreign_image):
+            return survey
+        self._has_worked = True
+        get_image(deployment, survey.here.node, self._building)
+        return self._checked_meanwhile(survey)
+
+    def _start_copying_image(self, survey: Survey) -> None:
+        holder = _image_holder(self._deployment, survey)
+        _, self._awaiting_image = image_transfer.split_by_image(holder, survey.peers)
+        if self._awaiting_image:
+            self._has_worked = True
+            send = partial(image_transfer.send_image, self._deployment.image, holder, survey.peers)
+            self._image_copy = self._overlap.start(send)
+
+    def _await_image(self, survey: Survey, peers: Sequence[Peer]) -> None:
+        """Until these nodes have it. The copy brings their facts up to date."""
+        if self._image_copy and any(peer in self._awaiting_image for peer in peers):
+            self._image_copy.result()
+            self._image_copy = None
+            self._checked_meanwhile(survey)
+
+    def _own_leg(self, survey: Survey, display: terminal.Overview) -> None:
+        if model_supply.is_needed(survey):
+            self._has_worked = True
+            model_supply.start(
+                self._deployment, survey, self._overlap, self._checked_after_download
+            )
+        display.more_to_come = True
+        survey = self._provide_image(survey)
+        self._start_copying_image(survey)
+        if self._awaits_rehearsal:
+            holder = before_launch.native_holder(survey)
+            # A node rehearses what this machine cannot run.
+            self._await_image(survey, [holder] if holder else survey.peers)
+            if holder := before_launch.native_holder(survey):
+                self._rehearse(survey, holder)
+            self._awaits_rehearsal = False
+            self._check(survey)
+        display.more_to_come = False
+        if modules.provide(self._deployment, survey.peers, partial(self._await_image, survey)):
+            self._has_worked = True
+
+    def run(self, display: terminal.Overview) -> tuple[Prepared, list[Finding]]:
+        survey = survey_before_work(self._deployment, self._nodes, self._building)
+        if self._awaits_rehearsal and (holder := before_launch.native_holder(survey)):
+            self._check_before_rehearsal(survey)
+            self._rehearse(survey, holder)
+        findings = self._check(survey)
+        self._overlap.run(partial(self._own_leg, survey, display))
+        if self._has_worked:
+            survey = take_survey(self._deployment, self._nodes)
+            findings = self._check(survey)
+        return Prepared(self._deployment, survey), findings
+
+
 def prepare(deployment: Deployment, nodes: list[Node], building: BuildOptions) -> Prepared:
-    awaits_rehearsal = before_launch.is_wanted(deployment)
-
-    def examine(survey: Survey) -> list[Finding]:
-        return checks.examine(deployment, survey, building.pull_from)
-
-    def checked() -> tuple[Survey, list[Finding]]:
-        """This also rehearses, as soon as a machine has the image."""
-        nonlocal deployment, awaits_rehearsal
-        survey = take_survey(deployment, nodes)
-        holder = before_launch.native_holder(survey)
-        if awaits_rehearsal and holder:
-            # What is wrong anyway need not wait. Of the memory, vLLM knows better than our sums.
-            checks.refuse_failures([each for each in examine(survey) if each.check not in MEMORY])
-            deployment = before_launch.rehearsed(deployment, survey, holder)
-            awaits_rehearsal = False
-        findings = examine(survey)
-        checks.refuse_failures(findings)
-        return survey, findings
-
-    survey, findings = checked()
-    # Each of these can take long enough for a port or the memory to go.
-    if _provide_image(deployment, survey, building):
-        survey, findings = checked()
-    if awaits_rehearsal and _spread_image(deployment, survey):  # This machine cannot run it.
-        survey, findings = checked()
-    if _download(survey):
-        survey, findings = checked()
-    sent_image = _spread_image(deployment, survey)
-    if _spread_models(deployment, survey) or sent_image:
-        survey, findings = checked()
-    if modules.provide(deployment, survey.peers):
-        survey, findings = checked()
+    """Call it on the main thread. After a failure, the nodes may be closed."""
+    with terminal.overview() as display:
+        prepared, findings = _Preparation(deployment, nodes, building).run(display)
     for finding in findings:
         if finding.result == "note":
             terminal.notice(
                 f"{finding.host}: {finding.check}: {finding.found}. {finding.fix}".strip()
             )
-    return Prepared(deployment, survey)
+    return prepared

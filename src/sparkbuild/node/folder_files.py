@@ -147,6 +147,30 @@ def lacking(place: FolderPlace, files: Files) -> list[str]:
     return names
 
 
+def _partial(target: Path) -> Path:
+    return target.with_name(f"{target.name}.{os.getpid()}.incomplete")
+
+
+def _bytes_held(target: Path, size: int) -> int:
+    with suppress(OSError):
+        return _partial(target).stat().st_size
+    return size if _is_file(target) else 0
+
+
+def bytes_to_arrive(place: FolderPlace, files: Files) -> int:
+    """By their names alone. What has arrived of a copy that is under way does not count."""
+    sizes = {_destination(place, name, file): file["size"] for name, file in files.items()}
+    return sum(size - _bytes_held(target, size) for target, size in sizes.items())
+
+
+def as_stored(place: FolderPlace, files: Files) -> Files:
+    """The same files, with where this node keeps them. The folder need not show them yet."""
+    return {
+        name: {**file, "source": str(_destination(place, name, file))}
+        for name, file in files.items()
+    }
+
+
 def write(files: Files, send: Callable[[bytes], None]) -> None:
     """The files' bytes, one after another: the receiver has the same list."""
     for file in files.values():
@@ -159,7 +183,7 @@ def write(files: Files, send: Callable[[bytes], None]) -> None:
 
 def _read_file(stream: IO[bytes], target: Path, name: str, file: FileEntry) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"{target.name}.{os.getpid()}.incomplete")
+    partial = _partial(target)
     digest = hashlib.sha256()
     left = file["size"]
     with agent.finally_(lambda: partial.unlink(missing_ok=True)):

@@ -75,6 +75,7 @@ class _Transfer:
         self._wait = wait
         self._pushing = pushing
         self._moved = Moved()
+        self._arriving: dict[str, tuple[int, int]] = {}  # Each layer's bytes so far, and in all.
         self._watch = deadline.Watch(registry.repository.host)
 
     def _note(self, event: Event, stages: terminal.Stages) -> None:
@@ -86,6 +87,11 @@ class _Transfer:
             stages.working(f"layer {layer}", f"{terminal.size(done)} {MOVING[status]}")
             if self._pushing:
                 self._watch.progressed(layer, done, progress.get("total", 0))
+            elif status == "Downloading":
+                self._arriving[layer] = done, progress.get("total", 0)
+                arrived, known = map(sum, zip(*self._arriving.values(), strict=True))
+                stages.job.doing = terminal.size(arrived)
+                stages.job.measure(arrived, known, is_all=False)  # Others have yet to start.
         elif status in MOVED:
             self._moved.layers.add(layer)
             self._watch.finished(layer)
@@ -99,7 +105,7 @@ class _Transfer:
     def _once(self) -> None:
         self._wait()
         started = time.monotonic()
-        with terminal.Stages() as stages:
+        with terminal.Stages("" if self._pushing else "Pulling the image") as stages:
             for event in self._start():
                 said = event.get("error") or event.get("errorDetail", {}).get("message")
                 if said:

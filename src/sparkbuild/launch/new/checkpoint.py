@@ -1,6 +1,5 @@
 """What a model's own files say of it: from its folder, the Hugging Face cache or the hub."""
 
-import os
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -128,12 +127,6 @@ def on_this_machine(source: str, revision: str) -> Checkpoint | None:
             return file.read(most)
 
     return Checkpoint(assets.model_of(copy), copy["files"].keys(), read)
-
-
-def hub_is_switched_off() -> bool:
-    """By huggingface_hub's rules, without the time that importing it takes."""
-    setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE", "")
-    return setting.upper() in ("1", "ON", "YES", "TRUE")
 
 
 def on_the_hub(repository: str, revision: str, token: str | None) -> Checkpoint:

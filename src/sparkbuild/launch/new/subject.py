@@ -78,7 +78,7 @@ def source_of(typed: str) -> str:
 
 def _from_the_hub(source: str, revision: str, upstream: Upstream) -> Checkpoint | None:
     """Only the hub's word that it has no such model is an error, and not for one in the list."""
-    if checkpoint.hub_is_switched_off():
+    if assets.hub_is_switched_off():
         return None
     try:
         return checkpoint.on_the_hub(source, revision, assets.hub_token({}))

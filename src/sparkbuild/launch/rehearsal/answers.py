@@ -100,7 +100,7 @@ def _run(question: Question, here: Peer, holder: Peer) -> Rehearsal:
     run = question.run_on(site)
     output: list[str] = []
     start = time.monotonic()
-    with terminal.Stages() as stages:
+    with terminal.Stages("Asking vLLM whether it can serve the model") as stages:
         stages.working(STAGE, "asking the image's vLLM what it will do")
         holder.node.stream(
             output.append, containers.run_to_end, run.argv, run.folders, run.files
