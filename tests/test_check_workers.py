@@ -132,3 +132,35 @@ def test_the_quick_processor_refuses_no_image_that_the_usual_one_runs(
     engine = SimpleNamespace(architecture=builder, container=container)
     assert verification.verify(contents, image, engine, only=["ops"]).passed == verdict
     assert [verification.QUICK_PROCESSOR in command for command in commands] == quick_runs
+
+
+HEAD_START = """
+from pathlib import Path
+from sparkbuild.inside.verify.head_start import head_start
+
+def work():
+    import first, only_for_the_work
+    Path("made").write_text(first.tool)
+    {ending}
+
+with head_start("first", "tool", work):
+    import whole
+print(whole.seen, Path("made").read_text())
+"""
+# It ends only if the work runs meanwhile.
+WHOLE = """
+import os, time, first, second
+while not os.path.exists("made"):
+    time.sleep(0.01)
+seen = True
+"""
+
+
+@pytest.mark.parametrize("ending", ["pass", "raise OSError"])
+def test_work_with_a_head_start_runs_during_the_import_and_cannot_fail_it(tmp_path, ending):
+    modules = {"first": "import part_of_first\ntool = 'early'", "whole": WHOLE}
+    modules |= dict.fromkeys(["second", "part_of_first", "only_for_the_work"], "")
+    for name, text in modules.items():
+        write(tmp_path / f"{name}.py", text)
+    command = [sys.executable, "-c", HEAD_START.format(ending=ending)]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60) == "True early\n"

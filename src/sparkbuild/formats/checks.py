@@ -57,10 +57,9 @@ GROUPS = (
         ),
     ),
     (
-        # First, because it chooses the DSL's arch, and FlashInfer imports the DSL.
-        CheckSpec("cute-dsl", "compilers:cute_dsl"),
         CheckSpec("flashinfer", "compilers:flashinfer", torch=True),
         CheckSpec("modules", "modules:modules"),
+        CheckSpec("cute-dsl", "compilers:cute_dsl"),
     ),
     (CheckSpec("tiles", "tiles:tiles", when=lambda image: image.tuned, torch=True),),
 )

@@ -1,22 +1,41 @@
 """Checks that the compilers which run at first start work in this image."""
 
 import os
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
+from typing import Any
 
 from sparkbuild.inside.module_specs import choose_gpu
 from sparkbuild.inside.verify import image
+from sparkbuild.inside.verify.head_start import head_start
 from sparkbuild.inside.verify.image import Found, require
+
+JIT = "flashinfer.jit.core"
+
+
+def _choose_dsl_arch() -> str:
+    """Before the DSL is imported, which FlashInfer does too."""
+    arch = f"sm_{image.capability()}a"  # What the DSL chooses on that GPU.
+    os.environ["CUTE_DSL_ARCH"] = arch
+    return arch
+
+
+def _probe() -> Any:
+    core = import_module(JIT)
+    return core.gen_jit_spec("sparkbuild_probe", [Path(__file__).with_name("probe.cu")])
 
 
 def flashinfer() -> Found:
     choose_gpu(image.capability())
-    from flashinfer.jit import core, cpp_ext
+    _choose_dsl_arch()
+    # Most of FlashInfer is imported after its compiler, so nvcc can run meanwhile.
+    with head_start(JIT, "gen_jit_spec", lambda: _probe().build_and_load()):
+        from flashinfer.jit import cpp_ext
 
     found = str(cpp_ext.get_cuda_version())
     pinned = image.build()["cuda"]
     require(found == pinned, f"FlashInfer finds CUDA {found}, and the recipe pins {pinned}")
-    module = core.gen_jit_spec("sparkbuild_probe", [Path(__file__).with_name("probe.cu")])
+    module = _probe()
     runtime = module.build_and_load().runtime_version()
     require(runtime // 1000 == 13, f"its modules load CUDA runtime {runtime}")
     archs = image.runnable_archs(module.jit_library_path)
@@ -26,8 +45,7 @@ def flashinfer() -> Found:
 
 
 def cute_dsl() -> Found:
-    arch = f"sm_{image.capability()}a"  # What the DSL chooses on that GPU.
-    os.environ["CUTE_DSL_ARCH"] = arch
+    arch = _choose_dsl_arch()
     import cutlass
     from cutlass.cute.nvgpu.warp import MmaMXF4NVF4Op
 

@@ -33,7 +33,7 @@ def answer(name: str, **result: object) -> None:
 class Worker:
     """What it prints is kept apart from the answers, to explain a crash."""
 
-    def __init__(self, work: Callable[[], None], checks: Sequence[str]) -> None:
+    def __init__(self, work: Callable[[], object], checks: Sequence[str]) -> None:
         self._checks = checks
         self._printed = TemporaryFile("w+", errors="replace")  # noqa: SIM115
         _to_host()
@@ -42,7 +42,7 @@ class Worker:
         if self._pid == 0:
             self._run(work)
 
-    def _run(self, work: Callable[[], None]) -> None:
+    def _run(self, work: Callable[[], object]) -> None:
         status = 1
         try:
             os.dup2(self._printed.fileno(), STDOUT)
