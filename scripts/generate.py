@@ -65,10 +65,15 @@ def command_section(name: str, command: Any) -> list[str]:
 
 
 def command_reference() -> str:
-    commands: Mapping[str, Any] = typer.main.get_group(application).commands
+    commands = {}
     links = defaultdict(list)
-    for name, command in commands.items():
-        links[command.rich_help_panel].append(f"[`{name}`](#{name})")
+    entries: Mapping[str, Any] = typer.main.get_group(application).commands
+    for first_word, entry in entries.items():
+        # A group, such as export, is shown as its commands.
+        for second_word, command in getattr(entry, "commands", {"": entry}).items():
+            name = f"{first_word} {second_word}".strip()
+            commands[name] = command
+            links[entry.rich_help_panel].append(f"[`{name}`](#{name.replace(' ', '-')})")
     index = [[title, " ".join(in_panel)] for title, in_panel in links.items()]
     lead = (
         "Results go to stdout, and progress and errors to stderr."

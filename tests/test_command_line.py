@@ -20,7 +20,10 @@ COMMANDS = typer.main.get_group(application).commands
 
 def parse(line):
     _, name, *words = shlex.split(re.split(r" [>|#]", line)[0])
-    return COMMANDS[name].make_context(name, words).params
+    command = COMMANDS[name]
+    if name == "export":
+        command = command.commands[words.pop(0)]
+    return command.make_context(name, words).params
 
 
 @pytest.mark.parametrize("name", COMMANDS)

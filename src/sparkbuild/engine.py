@@ -104,6 +104,15 @@ class Engine:
         return folder if here else None
 
     @property
+    def has_init(self) -> bool:
+        """The small first process behind --init, which some distributions pack separately."""
+        return bool(self._info.get("InitCommit", {}).get("ID") != "N/A")
+
+    @property
+    def is_rootless(self) -> bool:
+        return "name=rootless" in (self._info.get("SecurityOptions") or ())
+
+    @property
     def uses_containerd_store(self) -> bool:
         return image_store.is_containerd(self._info)
 

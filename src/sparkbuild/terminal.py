@@ -73,13 +73,13 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     result("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def located(problem: Problem) -> str:
     text = f"{problem.file}:{problem.line}: {problem.message}. {problem.suggestion}".strip()
-    return _printable(text)
+    return printable(text)
 
 
 def notices(found: Iterable[Problem], kind: str = "notice") -> None:
@@ -110,7 +110,7 @@ def some(names: Iterable[object], most: int = 5) -> str:
     named = ", ".join(in_order[:most])
     if len(in_order) > most:
         named += f" and {len(in_order) - most:,} more"
-    return _printable(named)
+    return printable(named)
 
 
 def gigabytes(size: int) -> str:
@@ -192,11 +192,11 @@ class Overview:
         # In a narrow window, the title gives way.
         grid = Table.grid(Column(), *(Column(no_wrap=True) for _ in range(3)), padding=(0, 2))
         for each in jobs:
-            title = Text(_printable(each.title), no_wrap=True)
+            title = Text(printable(each.title), no_wrap=True)
             share = each.share_done
             bar = Text() if share is None else ProgressBar(1, share, BAR_CELLS)
             elapsed = Text(str(timedelta(seconds=int(each.seconds))), "dim")
-            grid.add_row(title, bar, elapsed, Text(_printable(each.status)))
+            grid.add_row(title, bar, elapsed, Text(printable(each.status)))
         whole = Table.grid()
         whole.add_row(grid)
         if in_all := self._in_all(jobs):

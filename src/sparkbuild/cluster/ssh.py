@@ -44,15 +44,25 @@ def parse_hosts(lists: Sequence[str]) -> list[str]:
     return hosts
 
 
-def is_this_machine(host: str) -> bool:
-    """Whether ssh would only lead back here, as this same user."""
-    if host == HERE:
-        return True
+def _config(host: str) -> dict[str, str]:
     output = process.capture(["ssh", "-G", "-T", "--", host])[1]  # -G only prints the settings.
     config = {}
     for line in output.splitlines():
         name, _, value = line.partition(" ")
         config[name] = value
+    return config
+
+
+def address_of(host: str) -> str:
+    """The name or address behind what may be an alias of the user's."""
+    return _config(host).get("hostname", host.rpartition("@")[2])
+
+
+def is_this_machine(host: str) -> bool:
+    """Whether ssh would only lead back here, as this same user."""
+    if host == HERE:
+        return True
+    config = _config(host)
     proxied = "proxyjump" in config or "proxycommand" in config
     direct = config.get("port") == "22" and not proxied
     return direct and config["user"] == getpass.getuser() and is_own_address(config["hostname"])

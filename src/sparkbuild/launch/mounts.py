@@ -79,6 +79,10 @@ def models(deployment: Deployment, site: Site) -> Iterator[str]:
             yield from _own_files(asset, index, site)
 
 
+def at_home(mount: str, home: str) -> str:
+    return re.sub(r"^~(?=[/:])", lambda _: home, mount)
+
+
 def users_own(deployment: Deployment, site: Site) -> Iterator[str]:
     for mount in deployment.mounts:
-        yield from ("-v", re.sub(r"^~(?=[/:])", lambda _: site.account["home"], mount))
+        yield from ("-v", at_home(mount, site.account["home"]))

@@ -53,6 +53,10 @@ def nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if os.access(each, os.F_OK))
 
 
+def host_name() -> str:
+    return os.uname().nodename
+
+
 def account() -> Account:
     return {
         "user": f"{os.getuid()}:{os.getgid()}",

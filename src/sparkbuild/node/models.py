@@ -62,6 +62,14 @@ def _has_weights(names: set[str], indexed: set[str]) -> bool:
     return _has_all_shards(names)
 
 
+def has_weights(folder: Path) -> bool:
+    """By the files' names alone, which is quick enough for a whole cache."""
+    names = {file.name for file in folder.glob("*") if os.access(file, os.F_OK)}
+    # Numbered shards say how many there are, and an index can be tens of megabytes.
+    is_numbered = any(NUMBERED_SHARD.fullmatch(name) for name in names)
+    return _has_weights(names, set() if is_numbered else _indexed_shards(folder))
+
+
 def _has_what_it_needs(names: set[str], indexed: set[str], needs: list[str]) -> bool:
     if "weights" in needs and not _has_weights(names, indexed):
         return False

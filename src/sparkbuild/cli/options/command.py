@@ -55,7 +55,7 @@ class Command(TyperCommand):
                     return option, position == len(word)
         return None, False
 
-    def _written_out(self, words: list[str]) -> list[str]:
+    def _written_out(self, words: list[str], path: str) -> list[str]:
         written: list[str] = []
         bare_recipes: list[str] = []
         recipe_has_flag = False
@@ -75,22 +75,22 @@ class Command(TyperCommand):
                 written.append(self.when_alone[word])
             elif value_follows and rest:
                 written.append(rest.popleft())  # A value, even if it looks like an option.
-        self._refuse_second_recipe(bare_recipes if recipe_has_flag else bare_recipes[1:])
+        self._refuse_second_recipe(bare_recipes if recipe_has_flag else bare_recipes[1:], path)
         return [*written, *rest]
 
-    def _refuse_second_recipe(self, surplus: list[str]) -> None:
+    def _refuse_second_recipe(self, surplus: list[str], path: str) -> None:
         """Typer would take the last one, and say nothing."""
         if surplus and self._recipe_option and not self._recipe_option.multiple:
             raise UsageError(
                 f"{self.name} takes one recipe, and {surplus[0]!r} would be a second",
-                f"See 'sparkbuild {self.name} --help'.",
+                f"See '{path} --help'.",
             )
 
     @override
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:  # The shell is completing a line, which may still be wrong.
             return super().parse_args(ctx, args)
-        return super().parse_args(ctx, self._written_out(args))
+        return super().parse_args(ctx, self._written_out(args, ctx.command_path))
 
     @override
     def collect_usage_pieces(self, ctx: Any) -> list[str]:

@@ -1,0 +1,1 @@
+"""Writing the files of other tools, from what a launch would do or has done."""
