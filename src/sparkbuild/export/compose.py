@@ -196,7 +196,7 @@ def export(deployment: Deployment) -> Exported:
             raise failure
         [peer] = survey.peers
         _refuse_what_is_lacking(deployment, peer)
-        modules.provide(deployment, [peer])
+        modules.provide(deployment, [peer], await_image=lambda _: None)  # It has the image.
         deployment = hiding_secrets(_sized(deployment, peer))
         site = startup.site_of(deployment, peer, topology.LOOPBACK)
         # The same at each export, or Compose would take the file for changed and restart it.
