@@ -3,6 +3,7 @@
 import os
 import pty
 import re
+import select
 import sys
 import time
 from contextlib import suppress
@@ -145,10 +146,11 @@ def test_a_job_that_fails_is_not_called_done(capsys):
     assert "done" not in capsys.readouterr().err
 
 
-def test_a_terminal_has_one_row_for_each_job_and_the_time_in_all(monkeypatch):
-    for name, value in {"TERM": "xterm", "COLUMNS": "100", "NO_COLOR": "1"}.items():
+def test_a_terminal_shows_each_job_and_the_time_in_all(monkeypatch):
+    for name, value in {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": "1"}.items():
         monkeypatch.setenv(name, value)
     screen, device = pty.openpty()
+    drawn = b""
     with os.fdopen(device, "w") as stderr, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stderr)
         patch.setattr("sparkbuild.progress.SHORTEST_SECONDS", 0)
@@ -156,14 +158,15 @@ def test_a_terminal_has_one_row_for_each_job_and_the_time_in_all(monkeypatch):
             download.measure(0, 10**6)
             time.sleep(0.01)
             download.measure(1, 10**6)
-            time.sleep(0.35)
-    drawn = b""
+            while b"In all: at least" not in drawn:
+                assert select.select([screen], [], [], 10)[0] and len(drawn) < 10_000
+                drawn += os.read(screen, 1 << 16)
     with suppress(OSError):  # That is how a terminal ends.
         while chunk := os.read(screen, 1 << 16):
             drawn += chunk
     os.close(screen)
     lines = drawn.decode().splitlines()
     [last] = [number for number, line in enumerate(lines) if "In all: at least" in line][:1]
-    assert "Downloading [b]x " in lines[last - 2] and "about" in lines[last - 2]
-    assert "Building the image" in lines[last - 1]
+    assert "Downloading [b]x " in lines[last - 4] and "about" in lines[last - 3]
+    assert "Building the image" in lines[last - 2]
     assert b"started" not in drawn and b"\x1b[?25h" in drawn  # The cursor is back.

@@ -15,7 +15,6 @@ from typing import Self
 lazy from rich.console import Console
 lazy from rich.live import Live
 lazy from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
-lazy from rich.progress_bar import ProgressBar
 lazy from rich.table import Column, Table
 lazy from rich.text import Text
 
@@ -170,6 +169,14 @@ def bars(rows: Sequence[tuple[str, Sequence[tuple[str, float]]]], scale: float) 
     console.print(Text(" " * 9) + Text("  ").join(legend))
 
 
+def _bar(share: float | None) -> Text:
+    if share is None:
+        return Text()
+    cells = int(share * BAR_CELLS)
+    (done, done_style), (left, left_style) = BAR_LOOKS[0], BAR_LOOKS[-1]
+    return Text.assemble((done * cells, done_style), (left * (BAR_CELLS - cells), left_style), "  ")
+
+
 class Overview:
     """One display for jobs that run side by side: live rows on a terminal, else plain lines."""
 
@@ -188,20 +195,16 @@ class Overview:
         return f"In all: {left}" if left else ""
 
     def _rows(self) -> Table:
+        """Two lines for each job, so that a model's name and its figures fit in 80 columns."""
         jobs = self._jobs
-        # In a narrow window, the title gives way.
-        grid = Table.grid(Column(), *(Column(no_wrap=True) for _ in range(3)), padding=(0, 2))
+        rows = Table.grid(Column(no_wrap=True))
         for each in jobs:
-            title = Text(printable(each.title), no_wrap=True)
-            share = each.share_done
-            bar = Text() if share is None else ProgressBar(1, share, BAR_CELLS)
-            elapsed = Text(str(timedelta(seconds=int(each.seconds))), "dim")
-            grid.add_row(title, bar, elapsed, Text(printable(each.status)))
-        whole = Table.grid()
-        whole.add_row(grid)
+            elapsed = timedelta(seconds=int(each.seconds))
+            rows.add_row(Text.assemble(printable(each.title), (f"  {elapsed}", "dim")))
+            rows.add_row(Text.assemble("  ", _bar(each.share_done), printable(each.status)))
         if in_all := self._in_all(jobs):
-            whole.add_row(Text(in_all, "bold"))
-        return whole
+            rows.add_row(Text(in_all, "bold"))
+        return rows
 
     def _list_now_and_then(self) -> None:
         seconds = FIRST_LIST_SECONDS
