@@ -31,7 +31,8 @@ def hub(owner, rig, monkeypatch):
 
     def forget():
         for node in rig.nodes:
-            shutil.rmtree(node.home / ".cache/huggingface", ignore_errors=True)
+            for folder in (".cache/huggingface", ".cache/sparkbuild/files/modules"):
+                shutil.rmtree(node.home / folder, ignore_errors=True)
 
     with ThreadPoolExecutor(1) as thread:
         server = thread.submit(listen).result()
