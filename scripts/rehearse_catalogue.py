@@ -18,8 +18,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from sparkbuild.launch.decision import decide
 from sparkbuild.launch.memory import GIB, WORKSPACE
 from sparkbuild.launch.new.checkpoint import WITHOUT_A_TOKENIZER
+from sparkbuild.launch.options import Options
+from sparkbuild.launch.rehearsal import reads
 from sparkbuild.node.models import TOKENIZER
 from sparkbuild.recipe import catalog, figures
 from sparkbuild.recipe.loader import load_recipe
@@ -43,12 +46,17 @@ def rehearse(name: str, model: Path, image: str | None) -> dict[str, Any]:
 
 def figures_from(answer: dict[str, Any], recipe: Recipe, source: str) -> figures.Figures:
     memory = answer["weights_gib"] + WORKSPACE / GIB + answer["kv_gib_per_sequence"]
+    offer = answer["fewer_bytes"] or {}
     return figures.Figures(
         fingerprint=figures.fingerprint(recipe.settings),
         weights_gib=round(answer["weights_gib"], 1),
         kv_gib_per_sequence=round(answer["kv_gib_per_sequence"], 2),
         memory_gib=round(memory, 1),
         ceiling_tokens_per_second=answer["ceiling_tokens_per_second"],
+        reads_fingerprint=reads.fingerprint(decide(Options(), recipe=recipe)),
+        gb_per_token=answer["gb_per_token"],
+        offered_args=offer.get("args"),
+        offered_gb_per_token=offer.get("gb_per_token"),
         source=source,
         assembled=source.startswith("Assembled"),
     )
@@ -82,7 +90,14 @@ def main() -> None:
             continue
         results[name] = figures_from(answer, recipes[name], (model / "SOURCE").read_text().strip())
         save(results)
-        shown = ("backends", "module_kernels", "block_size", "full_sequences", "untried")
+        shown = (
+            "backends",
+            "module_kernels",
+            "block_size",
+            "full_sequences",
+            "untried",
+            "fewer_bytes",
+        )
         print(f"{name}: {json.dumps({key: answer[key] for key in shown})}", flush=True)
     sys.exit(failed)
 

@@ -3,17 +3,17 @@
 import json
 import random
 from dataclasses import replace
-from datetime import datetime
 from html.parser import HTMLParser
 from math import exp, log2
 
 import pytest
+from simulated import WORKLOAD, simulated
 from support import ROOT, cli, write, write_model, write_recipe
 
 from sparkbuild.bench import contenders, gpu_jobs, kernel_report, rounds, serving_report
-from sparkbuild.bench.results import Case, Contender, MeasuredStart, Results, Workload
-from sparkbuild.bench.statistics import FASTER, NO_DIFFERENCE, estimate, order
+from sparkbuild.bench.statistics import FASTER, NO_DIFFERENCE, estimate
 from sparkbuild.bench.student_t import critical_value
+from sparkbuild.bench.verdicts import winner
 from sparkbuild.cli.tune import write_tuned
 from sparkbuild.errors import UsageError
 from sparkbuild.formats.tiles import FP8, SHARED_MEMORY, Layer, Tile
@@ -28,34 +28,7 @@ from sparkbuild.recipe.loader import load_recipe
 pytestmark = pytest.mark.usefixtures("no_engine", "new_home")
 
 H100 = json.loads((ROOT / "tests/h100.json").read_bytes())
-WORKLOAD = Workload(prompt_tokens=[2048], output_tokens=128, concurrency=[1], runs=5, rounds=4)
 GEMMA = Layer(128, 8, 2816, 704, FP8, per_channel=True)
-
-
-def simulated(seed, speeds=(1, 1), drift=0.0, labels="abcd"):
-    """A start is off by about 3%, and a run by 1% more. Each turn may be slower than the last."""
-    noise, turns, done = random.Random(seed), 0, []
-    for number in range(WORKLOAD.rounds):
-        starts = {}
-        for index in order(len(speeds), number):
-            turns += 1
-            levels = (speeds[index] * exp(noise.gauss(0, 0.03) - drift * turns) for _ in "ab")
-            prefill, decode = ([v * exp(noise.gauss(0, 0.01)) for _ in range(5)] for v in levels)
-            case = Case(prompt_tokens=2048, concurrency=1, prefill=prefill, decode=decode)
-            backends = {"moe": [labels[index]], "dense": [], "attention": []}
-            starts[index] = MeasuredStart(
-                backends=backends, reach="", output="", cases=[case], acceptance=[]
-            )
-        done.append([starts[index] for index in sorted(starts)])
-    named = [Contender(label=x, model=x, image="", versions={}, settings="") for x in labels]
-    return Results(
-        started=datetime(2027, 1, 1),
-        tools={},
-        text="",
-        workload=WORKLOAD,
-        contenders=named[: len(speeds)],
-        rounds=done,
-    )
 
 
 def verdicts(results):
@@ -76,13 +49,11 @@ def test_equal_servers_are_called_different_in_about_one_report_of_twenty(server
 
 def test_a_real_gain_is_found_and_a_sweep_says_how_sure_it_is():
     assert sum(verdicts(simulated(seed, (1, 1.2))) == {FASTER} for seed in range(200)) > 180
-    assert serving_report.winner(simulated(0, (1, 2, 1)), "decode") == (
+    assert winner(simulated(0, (1, 2, 1)), "decode") == (
         1,
         "b has the fastest decode, measurably ahead of all.",
     )
-    assert serving_report.winner(simulated(0, (1, 2, 2)), "decode")[1].endswith(
-        ("from b.", "from c.")
-    )
+    assert winner(simulated(0, (1, 2, 2)), "decode")[1].endswith(("from b.", "from c."))
 
 
 def test_users_text_stays_text():

@@ -207,7 +207,7 @@ def test_a_start_is_compared_with_its_rehearsal():
 def test_with_no_hub_a_shipped_recipe_falls_back_to_arithmetic_and_says_so():
     found = cli_json("rehearse", "-r", "qwen35-122b", env={"HF_HUB_OFFLINE": "1"})
     assert (found["rehearsed"], found["source"]) == (False, "reported figures")
-    assert "backends" not in found and found["gb_per_token"] is None
+    assert "backends" not in found and "assembled" in found["gb_per_token_source"]
 
 
 def test_a_compressed_cache_is_called_unknown_and_not_refused():

@@ -14,8 +14,8 @@ on:
         default: >-
           ["vllm-0.34 deepseek-v4-flash gemma4-26b gemma4-26b-bf16 glm47-4x glm47-flash gpt-oss-120b
           minimax-m27 nemotron3-nano nemotron3-super qwen3-coder-next qwen3-coder-next-int4
-          qwen35-122b qwen35-122b-2x qwen35-122b-fp8 qwen35-122b-int4 qwen35-397b qwen35-397b-int4
-          qwen36-35b qwen36-35b-fp8 qwen38-27b", "vllm-0.36", "vllm-0.22"]
+          qwen35-122b qwen35-122b-2x qwen35-122b-fast qwen35-122b-fp8 qwen35-122b-int4 qwen35-397b
+          qwen35-397b-int4 qwen36-35b qwen36-35b-fp8 qwen38-27b", "vllm-0.36", "vllm-0.22"]
       runner: &runner
         description: An arm64 runner builds natively, and an x86 one cross-builds
         type: string

@@ -44,7 +44,7 @@ def rehearse_default(architecture: str, model_type: str) -> dict[str, Any]:
         config.save_pretrained(folder)
     except Exception as error:
         return {"outcome": NO_DEFAULT, "message": str(error)}
-    return rehearse(GB10, ["serve", folder, *FLAGS])
+    return rehearse(GB10, ["serve", folder, *FLAGS], with_offer=False)
 
 
 def try_one(architecture: str, model_type: str) -> None:

@@ -1,7 +1,7 @@
 """What is compared: a recipe and its unpatched twin, another recipe, or values of one setting."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sparkbuild.errors import UsageError
@@ -20,7 +20,12 @@ MOST_VALUES = 16
 class Entrant:
     label: str
     recipe: Recipe
-    change: dict[str, Any] | None = None  # The serve section that makes it, in a sweep.
+    change: dict[str, Any] = field(default_factory=dict)  # The serve section that makes it.
+
+    def changed(self, section: str, change: dict[str, Any], value: object) -> Entrant:
+        """With `value` for one section of serve, which a recipe gets by writing `change` there."""
+        merged = self.change | {section: self.change.get(section, {}) | change}
+        return Entrant(self.label, _serving(self.recipe, **{section: value}), merged)
 
 
 def _serving(recipe: Recipe, **changes: object) -> Recipe:
@@ -63,7 +68,8 @@ def _parsed_flag(recipe: Recipe, key: str, value: str) -> dict[str, Any]:
     return parsed
 
 
-def _with_flag(recipe: Recipe, key: str, value: str) -> Entrant:
+def with_flag(entrant: Entrant, key: str, value: str) -> Entrant:
+    recipe = entrant.recipe
     own = recipe.settings.serve.args
     typed = _parsed_flag(recipe, key, value)
     name = next(iter(typed)).partition(".")[0]
@@ -77,16 +83,24 @@ def _with_flag(recipe: Recipe, key: str, value: str) -> Entrant:
         arguments.check_values(typed, settings, PinnedVllm.of(recipe))
         change[name] = settings[name]
     merged = {flag: setting for flag, setting in (own | change).items() if setting is not None}
-    return Entrant(value, _serving(recipe, args=merged), {"args": change})
+    return entrant.changed("args", change, merged)
 
 
-def _with_variable(recipe: Recipe, name: str, value: str) -> Entrant:
+def without_expectation(entrant: Entrant, kind: str) -> Entrant:
+    """So that another backend of this kind may serve."""
+    expect = entrant.recipe.settings.serve.expect
+    if not getattr(expect, kind):
+        return entrant
+    return entrant.changed("expect", {kind: None}, expect.model_copy(update={kind: []}))
+
+
+def _with_variable(entrant: Entrant, name: str, value: str) -> Entrant:
+    recipe = entrant.recipe
     if refusal := variable_refusal(name, value):
         raise UsageError(*refusal)
     if name.startswith("VLLM_") and name not in recipe.locked[1].vllm.variables:
         raise UsageError(f"this vLLM does not read {name}", "Check its spelling.")
-    changed = _serving(recipe, env=recipe.settings.serve.env | {name: value})
-    return Entrant(value, changed, {"env": {name: value}})
+    return entrant.changed("env", {name: value}, recipe.settings.serve.env | {name: value})
 
 
 def sweep(recipe: Recipe, given: str) -> list[Entrant]:
@@ -95,9 +109,5 @@ def sweep(recipe: Recipe, given: str) -> list[Entrant]:
         raise UsageError(f"{typed} is not a setting to sweep", "Choose one that affects speed.")
     is_shorthand = re.fullmatch(r"(num[-_])?speculative[-_]tokens", typed)
     setting = SPECULATIVE_TOKENS if is_shorthand else typed
-    vary = _with_variable if re.fullmatch(r"[A-Z][A-Z0-9_]*", typed) else _with_flag
-    entrants = []
-    for value in _values(values):
-        entrant = vary(recipe, setting, value)
-        entrants.append(replace(entrant, label=f"{typed}={entrant.label}"))
-    return entrants
+    vary = _with_variable if re.fullmatch(r"[A-Z][A-Z0-9_]*", typed) else with_flag
+    return [vary(Entrant(f"{typed}={each}", recipe), setting, each) for each in _values(values)]

@@ -2,19 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from packaging.version import Version
 
 from sparkbuild import terminal
-from sparkbuild.bench import benchy, statistics
+from sparkbuild.bench import benchy, ceiling, quality, scoring, statistics
 from sparkbuild.bench.contenders import SPECULATION, Entrant
 from sparkbuild.bench.gpu_jobs import refuse_shared_gpu
 from sparkbuild.bench.results import Contender, MeasuredStart, Results, Workload
 from sparkbuild.cluster import remembered
-from sparkbuild.errors import UsageError
+from sparkbuild.errors import HostError, UsageError, VerificationError
 from sparkbuild.image.options import BuildOptions
 from sparkbuild.launch import arguments, choices, preparation, startup
 from sparkbuild.launch.decision import decide
@@ -92,51 +92,80 @@ def _machines(survey: Survey) -> list[dict[str, str]]:
     return machines
 
 
+def _turn(
+    prepared: preparation.Prepared, results: Results, text: benchy.Text, scores: bool
+) -> MeasuredStart:
+    deployment, survey = prepared
+    workload = results.workload
+    seed = len(results.rounds)  # All get the same prompts in one round.
+    with startup.started(deployment, survey) as server:
+        server.wait_until_up()
+        output = server.prove()
+        cases, accepted = benchy.measure(server, survey, workload, text, seed)
+        answers = scoring.score(server.ask) if scores else None
+        backends = server.backends()
+        how = reach(deployment, backends["moe"], server.our_kernels(), workload)
+    return MeasuredStart(
+        backends=backends,
+        reach=how,
+        output=output,
+        cases=cases,
+        acceptance=accepted,
+        rehearsal=server.against_rehearsal(),
+        ceiling=ceiling.of(deployment, _machines(survey)),
+        answers=answers,
+    )
+
+
 def run(
-    decided: Sequence[Deployment],
+    decided: Mapping[str, Deployment],
     results: Results,
     folder: Path,
     text: benchy.Text,
     building: BuildOptions,
+    may_drop: bool = False,
 ) -> None:
-    """Add the missing rounds to `results`, and save it after each."""
+    """Add the missing rounds to `results`, and save it after each. `decided` is by label."""
 
-    def start(deployment: Deployment, seed: int) -> MeasuredStart:
+    def start(index: int) -> MeasuredStart | str:
+        """Or why the server failed, if it may be dropped."""
+        deployment = decided[results.contenders[index].label]
+        scores = bool(results.precision) and quality.answers_of(results, index) is None
         with preparation.nodes_of(deployment) as nodes:
-            prepared, survey = preparation.prepare(deployment, nodes, building)
-            machines = _machines(survey)
-            if deployment is decided[0]:
+            prepared = preparation.prepare(deployment, nodes, building)
+            machines = _machines(prepared.survey)
+            if index == 0:
                 if results.rounds and machines != results.machines:
                     message = f"the GPUs or their driver are not those of the rounds in {folder}"
                     raise UsageError(message, "Start afresh, with another --output.")
                 results.machines = machines
             remembered.mark_busy(deployment.hosts)
-            with startup.started(prepared, survey) as server:
-                server.wait_until_up()
-                output = server.prove()
-                cases, accepted = benchy.measure(server, survey, results.workload, text, seed)
-                backends = server.backends()
-                how = reach(deployment, backends["moe"], server.our_kernels(), results.workload)
-        return MeasuredStart(
-            backends=backends,
-            reach=how,
-            output=output,
-            cases=cases,
-            acceptance=accepted,
-            rehearsal=server.against_rehearsal(),
-        )
+            try:
+                return _turn(prepared, results, text, scores)
+            except (HostError, VerificationError) as error:
+                if not (may_drop and index):
+                    raise
+                return str(error)
 
     # Every build comes first: it can fail, and it would put minutes between the turns of a round.
-    if len(decided) > 1:
-        one_for_each_image = {deployment.image: deployment for deployment in decided}
+    if len(decided) > 1 and not results.finished:
+        one_for_each_image = {deployment.image: deployment for deployment in decided.values()}
         for deployment in one_for_each_image.values():
             with preparation.nodes_of(deployment) as nodes:
                 _machines(preparation.prepare(deployment, nodes, building).survey)
-    for number in range(len(results.rounds), results.workload.rounds):
-        starts = {}
-        for index in statistics.order(len(decided), number):
-            label = results.contenders[index].label
-            terminal.notice(f"Round {number + 1} of {results.workload.rounds}: {label}")
-            starts[index] = start(decided[index], seed=number)  # All get the same prompts.
-        results.rounds.append([starts[index] for index in sorted(starts)])
+    while not results.finished:
+        number = len(results.rounds)
+        labels = [contender.label for contender in results.contenders]
+        turns = {}
+        for index in statistics.order(len(labels), number):
+            terminal.notice(f"Round {number + 1} of {results.workload.rounds}: {labels[index]}")
+            turns[index] = start(index)
+        starts = []
+        for index, turn in sorted(turns.items()):
+            if isinstance(turn, str):
+                terminal.notice(f"{labels[index]} is left out: {turn}")
+                results.drop(labels[index], turn)
+            else:
+                starts.append(turn)
+        results.rounds.append(starts)
         results.save(folder)

@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain, product
-from math import comb
 from statistics import fmean, geometric_mean
 
-from sparkbuild.bench import statistics
+from sparkbuild.bench import answers_report, ceiling, quality, statistics
+from sparkbuild.bench.ceiling import Share
 from sparkbuild.bench.report import Bar, BenchReport, Plot, Table
-from sparkbuild.bench.results import METRICS, Results
-from sparkbuild.bench.statistics import NO_DIFFERENCE, Estimate
+from sparkbuild.bench.results import METRICS, Case, Results
+from sparkbuild.bench.statistics import FASTER, NO_DIFFERENCE, SLOWER, Estimate
 
 
 @dataclass(frozen=True)
@@ -22,59 +22,32 @@ class Figure:
     samples: list[float]  # One for each start; with a single start, its runs.
     tokens_per_second: float
     ratio: Estimate | None  # To the first contender.
+    share: Share | None  # Of a Spark's ceiling, for decoding.
 
     @property
     def case(self) -> str:
         return f"{self.metric}, {self.prompt_tokens}-token prompts, {self.concurrency} at a time"
 
 
-def _samples(results: Results, contender: int, case: int, metric: str) -> list[float]:
-    runs: list[list[float]] = [
-        getattr(starts[contender].cases[case], metric) for starts in results.rounds
-    ]
-    if len(runs) == 1:
-        return runs[0]
-    return [geometric_mean(of_one_start) for of_one_start in runs]
-
-
 def figures(results: Results) -> Iterator[Figure]:
     cases = results.rounds[0][0].cases
     comparisons = len(METRICS) * len(cases) * (len(results.contenders) - 1)
     for metric, (number, case) in product(METRICS, enumerate(cases)):
-        first = _samples(results, 0, number, metric)
+        first = results.samples(0, number, metric)
         for index, contender in enumerate(results.contenders):
-            own = _samples(results, index, number, metric)
+            own = results.samples(index, number, metric)
             ratio = statistics.ratio(own, first, comparisons) if index else None
+            speed = geometric_mean(own)
             yield Figure(
                 contender=contender.label,
                 metric=metric,
                 prompt_tokens=case.prompt_tokens,
                 concurrency=case.concurrency,
                 samples=own,
-                tokens_per_second=geometric_mean(own),
+                tokens_per_second=speed,
                 ratio=ratio,
+                share=_share(results, index, metric, case, speed),
             )
-
-
-def _scores(results: Results, contender: int, metric: str) -> list[float]:
-    """For each sample, the mean over all cases."""
-    cases = range(len(results.rounds[0][0].cases))
-    by_case = [_samples(results, contender, case, metric) for case in cases]
-    return [geometric_mean(sample) for sample in zip(*by_case, strict=True)]
-
-
-def winner(results: Results, metric: str) -> tuple[int, str]:
-    """The fastest over all cases, and how sure that is."""
-    count = len(results.contenders)
-    scores = [_scores(results, index, metric) for index in range(count)]
-    best, *others = sorted(range(count), key=lambda index: -geometric_mean(scores[index]))
-    comparisons = comb(count, 2)  # Any pair might have come out as this one.
-    level = []
-    for other in others:
-        if statistics.ratio(scores[best], scores[other], comparisons).verdict == NO_DIFFERENCE:
-            level.append(results.contenders[other].label)
-    sure = f"with {NO_DIFFERENCE} from {', '.join(level)}" if level else "measurably ahead of all"
-    return best, f"{results.contenders[best].label} has the fastest {metric}, {sure}."
 
 
 def acceptance(results: Results, contender: int) -> list[float]:
@@ -82,9 +55,23 @@ def acceptance(results: Results, contender: int) -> list[float]:
     return [fmean(shares) for shares in zip(*by_round, strict=False)]
 
 
-def _change(ratio: Estimate) -> str:
-    high = f"{ratio.high - 1:+.1%}" if ratio.high < 11 else "over +1000%"
-    return f"{ratio.value - 1:+.1%} ({ratio.low - 1:+.1%} to {high})"
+def _share(results: Results, contender: int, metric: str, case: Case, speed: float) -> Share | None:
+    limit = results.rounds[-1][contender].ceiling
+    if limit is None or metric != "decode":
+        return None
+    return ceiling.share(limit, speed, case.concurrency, acceptance(results, contender))
+
+
+def as_json(results: Results) -> dict[str, object]:
+    found = [
+        asdict(figure) | {"verdict": figure.ratio.verdict if figure.ratio else None}
+        for figure in figures(results)
+    ]
+    # Each passage's tokens are in results.json, for whoever wants them.
+    facts = results.model_dump(
+        mode="json", exclude={"rounds": {"__all__": {"__all__": {"answers"}}}}
+    )
+    return {**facts, "figures": found, "answers": answers_report.as_json(results)}
 
 
 def _backends(results: Results, contender: int, kind: str) -> str:
@@ -132,11 +119,48 @@ def _speeds(found: list[Figure], labels: list[str]) -> Table:
         spread = f"{min(figure.samples):.1f} to {max(figure.samples):.1f}"
         row = [figure.case, figure.contender, f"{figure.tokens_per_second:.1f}", spread]
         if figure.ratio:
-            row += [_change(figure.ratio), figure.ratio.verdict]
+            row += [figure.ratio.as_change, figure.ratio.verdict]
         elif is_comparison:
             row += ["", ""]
         rows.append(row)
     return Table("Speed", headings, rows)
+
+
+def _shares(found: list[Figure]) -> Iterator[Table]:
+    rows = []
+    for figure in found:
+        if share := figure.share:
+            step = f"{share.sequences} x {share.tokens_per_step:.2f}"
+            most = f"{share.ceiling_tokens_per_second:.1f}"
+            rows.append([figure.case, figure.contender, step, most, f"{share.reached:.0%}"])
+    if rows:
+        headings = ["Case", "Server", "Sequences x tokens a step", "Ceiling", "Reached"]
+        yield Table("Share of the ceiling", headings, rows)
+
+
+def _ceiling_method(results: Results) -> Iterator[str]:
+    if not ceiling.are_sparks(results.machines):
+        yield "No share of a ceiling is given, as that arithmetic is only for a Spark's GB10."
+        return
+    yield (
+        "The ceiling is arithmetic: a Spark's memory bandwidth over the weights that one token "
+        "reads on a node, times the tokens that a step gives. With several tokens in a step it "
+        "is out of reach, as they read more experts than one does."
+    )
+    for contender, start in zip(results.contenders, results.rounds[-1], strict=True):
+        if limit := start.ceiling:
+            yield f"{contender.label} reads {limit.gb_per_token:.3g} GB a token, by {limit.source}."
+        else:
+            yield f"{contender.label} has no ceiling, as it was not rehearsed for a GB10."
+
+
+def _faster_and_worse(results: Results, found: list[Figure]) -> Iterator[str]:
+    """Of two servers."""
+    labels = [contender.label for contender in results.contenders]
+    speeds = {figure.ratio.verdict for figure in found if figure.ratio}
+    for index, objection in quality.objections(results).items():
+        if (FASTER if index else SLOWER) in speeds:  # The ratios are of the second to the first.
+            yield f"{labels[index]} is faster, but it is not the winner, as {objection}."
 
 
 def _differences(found: list[Figure], labels: list[str]) -> Iterator[str]:
@@ -146,7 +170,7 @@ def _differences(found: list[Figure], labels: list[str]) -> Iterator[str]:
         for figure in found:
             ratio = figure.ratio
             if figure.contender == label and ratio and ratio.verdict != NO_DIFFERENCE:
-                differing.append(f"{ratio.verdict} in {figure.case}: {_change(ratio)}")
+                differing.append(f"{ratio.verdict} in {figure.case}: {ratio.as_change}")
         yield f"{label} against {first}: {'; '.join(differing) or NO_DIFFERENCE}."
 
 
@@ -172,9 +196,12 @@ def report(results: Results, remarks: list[str]) -> BenchReport:
     """Any `remarks` take the place of the comparisons with the first contender."""
     found = list(figures(results))
     labels = [contender.label for contender in results.contenders]
-    findings = list(remarks or _differences(found, labels))
+    findings = list(remarks or [*_differences(found, labels), *_faster_and_worse(results, found)])
+    findings += answers_report.findings(results)
     findings += _reaches(results, labels)
-    tables = [_speeds(found, labels), _servers(results)]
+    tables = [_speeds(found, labels), *_shares(found), *answers_report.tables(results)]
+    tables.append(_servers(results))
+    method = [*_method(results), *_ceiling_method(results), *answers_report.method(results)]
     are_many = len(labels) > 2
     title = f"{labels[0]} to {labels[-1]}" if are_many else " against ".join(reversed(labels))
-    return BenchReport(title, findings, tables, list(_method(results)), _plots(found))
+    return BenchReport(title, findings, tables, method, _plots(found))

@@ -31,6 +31,16 @@ class Estimate:
             return SLOWER
         return NO_DIFFERENCE
 
+    @property
+    def as_change(self) -> str:
+        """Of a ratio, in percent."""
+        value, low, high = map(_percent, (self.value, self.low, self.high))
+        return f"{value} ({low} to {high})"
+
+
+def _percent(ratio: float) -> str:
+    return f"{ratio - 1:+.1%}" if ratio < 11 else "over +1000%"
+
 
 def estimate(samples: Sequence[float], comparisons: int = 1) -> Estimate:
     """A geometric mean, whose interval holds together with those of the other comparisons."""

@@ -1,11 +1,10 @@
 """`bench`."""
 
 import json
-from dataclasses import asdict, replace
-from datetime import UTC, datetime
+from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
-lazy from importlib.metadata import version
 
 from typer import Option, Typer
 
@@ -15,17 +14,18 @@ from sparkbuild.errors import UsageError
 from sparkbuild.launch.options import Options
 lazy from sparkbuild import paths
 lazy from sparkbuild.bench import (
-    benchy,
     contenders,
     gpu_jobs,
     kernel_report,
-    results,
-    rounds,
+    measuring,
+    search,
     serving_report,
+    verdicts,
 )
 lazy from sparkbuild.bench.contenders import Entrant
+lazy from sparkbuild.bench.measuring import Bench
 lazy from sparkbuild.bench.report import BenchReport
-lazy from sparkbuild.bench.results import Results, Workload
+lazy from sparkbuild.bench.results import Workload
 lazy from sparkbuild.image.options import BuildOptions
 lazy from sparkbuild.launch.decision import chosen_recipe, decide
 lazy from sparkbuild.recipe import consent, writer
@@ -37,22 +37,11 @@ COMPARED_ROUNDS = 4
 app = Typer()
 
 
-def _new_folder(output: Path | None) -> Path:
-    if output and not paths.is_unused(output):
-        raise UsageError(f"{output} holds other files", "Name a new folder.")
-    return output or paths.state() / "bench" / f"{datetime.now():%Y%m%d-%H%M%S}"
-
-
-def _resumed(fresh: Results, output: Path | None) -> tuple[Results, Path]:
-    folders = [output] if output else sorted((paths.state() / "bench").glob("*"), reverse=True)
-    for folder in folders:
-        if not (folder / results.FILE).exists():
-            continue
-        earlier = results.read(folder)
-        if fresh.continues(earlier) and (output or not earlier.finished):
-            terminal.notice(f"Rounds that are in {folder} already: {len(earlier.rounds)}.")
-            return earlier, folder
-    return fresh, _new_folder(output)
+class Searched(StrEnum):
+    MOE = "moe"
+    DENSE = "dense"
+    ATTENTION = "attention"
+    SPECULATION = "speculation"
 
 
 def _finish(report: BenchReport, folder: Path, facts: dict[str, object], as_json: bool) -> None:
@@ -65,83 +54,66 @@ def _finish(report: BenchReport, folder: Path, facts: dict[str, object], as_json
 
 
 def _entrants(
-    recipe: Recipe, options: Options, against: str | None, sweep: str | None, trusted: bool
+    recipe: Recipe, options: Options, against: str | None, trusted: bool
 ) -> list[Entrant]:
     """What the recipe is compared with comes first."""
-    if sweep:
-        return contenders.sweep(recipe, sweep)
     ours = Entrant(recipe.name, recipe)
     if not against:
         return [ours]
     if against == "stock":
-        return [contenders.stock_twin(recipe), ours]
-    other, _, _ = chosen_recipe(replace(options, recipe=against))
-    consent.require(other, serving=True, trusted=trusted)
-    label = f"{other.name} (other)" if other.name == recipe.name else other.name
-    return [Entrant(label, other), ours]
+        other = contenders.stock_twin(recipe)
+    else:
+        theirs, _, _ = chosen_recipe(replace(options, recipe=against))
+        consent.require(theirs, serving=True, trusted=trusted)
+        other = Entrant(theirs.name, theirs)
+    if other.label == ours.label:
+        other = replace(other, label=f"{other.label} (other)")
+    return [other, ours]
 
 
-def _bench_servers(
-    options: Options,
-    against: str | None,
-    sweep: str | None,
-    by: str,
-    workload: Workload,
-    text_file: Path | None,
-    offline: bool,
-    output: Path | None,
-    trusted: bool,
-    building: BuildOptions,
-    as_json: bool,
+def _write_winner(recipe: Recipe, winner: Entrant, remark: str, folder: Path) -> dict[str, str]:
+    file = folder / f"{recipe.name}-best.yaml"
+    writer.write_child(recipe, file, remark, serve=winner.change)
+    terminal.notice(f"The winner's recipe is {file}")
+    return {"label": winner.label, "recipe": str(file)}
+
+
+def _compare(bench: Bench, entrants: list[Entrant], output: Path | None, as_json: bool) -> None:
+    found, folder = bench.measure(entrants, output)
+    _finish(serving_report.report(found, []), folder, serving_report.as_json(found), as_json)
+
+
+def _sweep(
+    bench: Bench, recipe: Recipe, sweep: str, by: str, output: Path | None, as_json: bool
 ) -> None:
-    recipe, platform, base = chosen_recipe(options)
-    options = replace(options, platform=platform, base=base)
-    entrants = _entrants(recipe, options, against, sweep, trusted)
-    if len(entrants) > 1 and workload.rounds < 2:
-        raise UsageError(
-            "one round cannot tell a difference from noise", "Give --rounds 2 or more."
-        )
-    consent.require(recipe, serving=True, trusted=trusted)
-    decided = rounds.deployments(entrants, options)
-    text = benchy.choose_text(text_file, offline)
-    if sweep:
-        distinct = {json.dumps([each.settings, each.env]) for each in decided}
-        if len(distinct) < len(decided):
-            raise UsageError(
-                "the command line overrides the swept setting", "Leave that option out."
-            )
-    fresh = Results(
-        started=datetime.now(UTC),
-        tools={"sparkbuild": version("sparkbuild"), "llama-benchy": benchy.WHEEL["version"]},
-        text=text.name,
-        workload=workload,
-        contenders=list(map(rounds.describe, entrants, decided, strict=True)),
-    )
-    found, folder = _resumed(fresh, output)
-    rounds.run(decided, found, folder, text, building)
+    entrants = contenders.sweep(recipe, sweep)
+    found, folder = bench.measure(entrants, output)
+    best, remark = verdicts.winner(found, by)
+    facts = serving_report.as_json(found)
+    facts["winner"] = _write_winner(recipe, entrants[best], remark, folder)
+    _finish(serving_report.report(found, [remark]), folder, facts, as_json)
 
-    figures = [
-        asdict(figure) | {"verdict": figure.ratio.verdict if figure.ratio else None}
-        for figure in serving_report.figures(found)
-    ]
-    facts = {**found.model_dump(mode="json"), "figures": figures}
-    remarks = []
-    if sweep:
-        best, remark = serving_report.winner(found, by)
-        file = writer.write_child(
-            recipe, folder / f"{recipe.name}-best.yaml", remark, serve=entrants[best].change
-        )
-        facts["winner"] = {"label": entrants[best].label, "recipe": str(file)}
-        remarks.append(remark)
-        terminal.notice(f"The winner's recipe is {file}")
-    _finish(serving_report.report(found, remarks), folder, facts, as_json)
+
+def _search(
+    bench: Bench, recipe: Recipe, kinds: list[str], by: str, output: Path | None, as_json: bool
+) -> None:
+    as_it_is = Entrant(recipe.name, recipe)
+    folder = search.folder_for(bench, as_it_is, [kinds, by], output)
+    outcome = search.run(bench, as_it_is, kinds, by, folder, search.rehearser(bench))
+    facts: dict[str, object] = {
+        "format": 1,
+        "stages": search.as_json(outcome),
+        "winner": _write_winner(recipe, outcome.winner, outcome.remark, folder),
+    }
+    paths.write(folder / search.SUMMARY, json.dumps(facts, indent=1))
+    _finish(search.report(outcome, recipe.name), folder, facts, as_json)
 
 
 def _bench_kernels(
     options: Options, output: Path | None, trusted: bool, building: BuildOptions, as_json: bool
 ) -> None:
     deployment = decide(options)
-    folder = _new_folder(output)
+    folder = measuring.new_folder(output)
     if "cutlass/sm120-k64" not in (patch.name for patch in deployment.recipe.patches):
         raise UsageError("this recipe has no K=64 kernels", "Add the patch cutlass/sm120-k64.")
     consent.require(deployment.recipe, serving=False, trusted=trusted)
@@ -170,9 +142,21 @@ def bench(
         str | None,
         Option("--sweep", description="Such as speculative-tokens=0..3.", metavar="SETTING=VALUES"),
     ] = None,
+    searches: Annotated[
+        bool,
+        Option("--search", description="Try the valid backends and depths of speculation."),
+    ] = False,
+    only: Annotated[
+        tuple[Searched, ...],
+        Option(
+            "--only",
+            description="Search only moe, dense, attention or speculation. May be repeated.",
+            metavar="NAME",
+        ),
+    ] = (),
     by: Annotated[
         Literal["decode", "prefill"],
-        Option("--by", description="What a sweep's winner is best at."),
+        Option("--by", description="What a winner is best at."),
     ] = "decode",
     kernels: Annotated[
         bool, Option("--kernels", description="Time the GEMMs, with no server.")
@@ -230,9 +214,12 @@ def bench(
     as_json: common.Json = False,
 ) -> None:
     """Measure a recipe's speed, and say whether a difference from another is real."""
-    modes = [mode for mode in (against, sweep, kernels) if mode]
+    if only and not searches:
+        raise UsageError("--only narrows a search", "Give --search too.")
+    modes = [mode for mode in (against, sweep, searches, kernels) if mode]
     if len(modes) > 1:
-        raise UsageError("--against, --sweep and --kernels exclude each other", "Give one.")
+        message = "--against, --sweep, --search and --kernels exclude each other"
+        raise UsageError(message, "Give one.")
     shorthands = servers.shorthands(port=port, tp=tp, gpu_mem=gpu_mem, max_model_len=max_model_len)
     options = Options(
         recipe=recipe,
@@ -256,7 +243,10 @@ def bench(
         _bench_kernels(options, output, trusted, building, as_json)
         return
     if round_count is None:
-        round_count = COMPARED_ROUNDS if against or sweep else 1
+        round_count = COMPARED_ROUNDS if modes else 1
+    if modes and round_count < 2:
+        message = "one round cannot tell a difference from noise"
+        raise UsageError(message, "Give --rounds 2 or more.")
     workload = Workload(
         prompt_tokens=sorted(set(prompt_tokens)),
         output_tokens=output_tokens,
@@ -264,16 +254,16 @@ def bench(
         runs=runs,
         rounds=round_count,
     )
-    _bench_servers(
-        options=options,
-        against=against,
-        sweep=sweep,
-        by=by,
-        workload=workload,
-        text_file=text_file,
-        offline=offline,
-        output=output,
-        trusted=trusted,
-        building=BuildOptions(network_mode, verify, repository),
-        as_json=as_json,
-    )
+    chosen, platform, base = chosen_recipe(options)
+    options = replace(options, platform=platform, base=base)
+    entrants = _entrants(chosen, options, against, trusted)
+    consent.require(chosen, serving=True, trusted=trusted)
+    building = BuildOptions(network_mode, verify, repository)
+    common_to_all = Bench(options, workload, building, text_file, offline)
+    if searches:
+        kinds = sorted({kind.value for kind in only or Searched})
+        _search(common_to_all, chosen, kinds, by, output, as_json)
+    elif sweep:
+        _sweep(common_to_all, chosen, sweep, by, output, as_json)
+    else:
+        _compare(common_to_all, entrants, output, as_json)

@@ -14,7 +14,7 @@ lazy from sparkbuild.launch import assets, hub, memory
 lazy from sparkbuild.launch.decision import decide
 lazy from sparkbuild.launch.deployment import Deployment
 lazy from sparkbuild.launch.memory import GIB, MemoryPlan
-lazy from sparkbuild.launch.rehearsal import before_launch, summary
+lazy from sparkbuild.launch.rehearsal import before_launch, reads
 lazy from sparkbuild.launch.shape import Model
 lazy from sparkbuild.node.models import whole_commits
 
@@ -137,12 +137,24 @@ def _draw(deployment: Deployment, plan: MemoryPlan, origin: str) -> None:
         ["Headroom", gibibytes(plan.headroom), f"at the worse of the two; {watchdog}"],
     ]
     terminal.table(["Memory", "Size", ""], rows)
-    rehearsal = deployment.rehearsal
-    if rehearsal and rehearsal.ceiling:
+
+
+def _show_reads(deployment: Deployment) -> None:
+    found = reads.of(deployment)
+    if found is None:
         terminal.result(
-            f"\nA token reads {rehearsal.gb_per_token:.1f} GB, so the ceiling is "
-            f"{rehearsal.ceiling:,.0f} tokens a second without speculation."
+            "\n'sparkbuild rehearse', with the same options, finds the bytes that a token reads, "
+            "and so the ceiling on speed."
         )
+        return
+    terminal.result(f"\nA token reads {found.gb_per_token:.3g} GB, by {found.source}.")
+    if found.ceiling:
+        terminal.result(
+            f"By arithmetic, a Spark's ceiling is then {found.ceiling:,.0f} tokens a second, "
+            "for one sequence without speculation."
+        )
+    if found.offered_args:
+        terminal.result(f"\n{reads.offer_text(found)}")
 
 
 def show_plan(
@@ -166,17 +178,18 @@ def show_plan(
             "model": deployment.assets[0].source,
             "source": source,
             "nodes": deployment.placement.size,
-            **summary.speed_json(rehearsal),
+            **reads.as_json(reads.of(deployment)),
             **more_json,
         }
         terminal.result_json(facts | memory_json(result, ways))
     else:
         _draw(deployment, result, source if rehearsal else f"arithmetic on {source}")
+        if not result.obstacles:
+            terminal.result("\nIt fits.")
+        _show_reads(deployment)
     if result.obstacles:
         cause = result.obstacles[0].cause
         raise PrerequisiteError(f"it does not fit: {cause}", memory.advice(ways))
-    if not as_json:
-        terminal.result("\nIt fits.")
 
 
 @app.command(

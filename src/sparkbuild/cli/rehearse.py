@@ -15,7 +15,14 @@ lazy from sparkbuild.image.options import BuildOptions
 lazy from sparkbuild.launch import assets, choices, memory
 lazy from sparkbuild.launch.decision import decide
 lazy from sparkbuild.launch.deployment import Deployment
-lazy from sparkbuild.launch.rehearsal import answers, before_launch, by_itself, refusal, summary
+lazy from sparkbuild.launch.rehearsal import (
+    answers,
+    before_launch,
+    by_itself,
+    reads,
+    refusal,
+    summary,
+)
 lazy from sparkbuild.launch.rehearsal.result import BANDWIDTH, GB, Rehearsal
 lazy from sparkbuild.recipe import consent
 
@@ -68,6 +75,8 @@ def _show_reads(rehearsal: Rehearsal) -> None:
             f"\nAt {bandwidth} GB/s, one sequence cannot pass {rehearsal.ceiling:,.0f} tokens a "
             "second without speculation. That is a ceiling, not a measurement."
         )
+    if rehearsal.offer:
+        terminal.result(f"\n{reads.offer_text(reads.from_rehearsal(rehearsal))}")
 
 
 def _show(deployment: Deployment, rehearsal: Rehearsal) -> None:

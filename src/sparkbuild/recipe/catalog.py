@@ -27,6 +27,10 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in _shipped_files() if path.suffix == ".yaml"}
 
 
+def shipped_mods() -> set[str]:
+    return {path.name for path in _shipped_files() if path.parent.name == "mods"}
+
+
 def shipped_models() -> dict[str, str]:
     """By the recipe that names each. Reading them whole would take too long for a hint."""
     models = {}

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from sparkbuild import paths
 from sparkbuild.recipe.model import Settings
@@ -20,6 +21,10 @@ class Figures:
     kv_gib_per_sequence: float
     memory_gib: float  # The least that serves: the weights, the workspace and one full sequence.
     ceiling_tokens_per_second: float
+    reads_fingerprint: str  # Of the fewer settings on which the next three depend.
+    gb_per_token: float
+    offered_args: dict[str, Any] | None  # They quantise the large layers that are in 16 bits.
+    offered_gb_per_token: float | None
     source: str  # Of the model's configuration.
     assembled: bool  # From parts that the source gives, and not the checkpoint's own file.
 

@@ -30,6 +30,7 @@ def test_a_configuration_alone_is_sized_by_rehearsal(built, tmp_path):
     folder = write(tmp_path / "model/config.json", json.dumps(CONFIG)).parent
     written = cli_json("new", folder, "--image", built["image"])
     assert written["notices"][0] == "Sized for one Spark by rehearsal."
+    assert "#   quantization: online\n" in written["yaml"]  # Only offered.
     args = written["recipe"]["serve"]["args"]
     assert (args["max-model-len"], args["gpu-memory-utilization"]) == (65_536, 0.8)
     assert "3.8 GiB of weights" in written["yaml"] and "takes 64.0 GiB" in written["yaml"]

@@ -18,9 +18,11 @@ from .reconstructed import QWEN, nvfp4, write_shipped, write_without_weights
 pytestmark = pytest.mark.full
 
 CLOSED_PORT = "127.0.0.1:9"  # Stands for NVIDIA's server, in a container with no network.
+FP8_KERNEL = "CutlassFP8ScaledMMLinearKernel"
 # Each with its backends, its block if linear attention decides that, and our kernels.
 RECIPES = {
     "qwen35-122b": ("FLASHINFER", "FLASHINFER_CUTLASS", 4288, "k64-tiles"),
+    "qwen35-122b-fast": ("FLASHINFER", "FLASHINFER_CUTLASS", 4288, "k64-tiles"),
     "qwen35-122b-2x": ("FLASHINFER", "FLASHINFER_CUTLASS", 4288, "k64-tiles"),
     "qwen35-397b": ("FLASHINFER", "FLASHINFER_CUTLASS", 2112, "k64-tiles"),
     "gemma4-26b": ("TRITON_ATTN", "VLLM_CUTLASS", None, "fp8-grouped-gemm"),
@@ -50,6 +52,7 @@ OTHERS = {
     | {"quantization_config": {"quant_method": "mxfp4"}},
     "latent": SMALL | {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"},
 }
+WITH_AN_OFFER = ("qwen35-122b", "bf16", "split", "fp8")  # Each may take a second rehearsal.
 
 
 def deployment_of(name):
@@ -80,6 +83,9 @@ def outputs(built, hub, tmp_path_factory):
     cases["quantised as it loads"] = ([*cases["bf16"][0], "--quantization=fp8"], {})
     cases["no such backend"] = ([*cases["mxfp4"][0], "--moe-backend=flashinfer_trtllm"], {})
     cases["without our variable"] = (cases["qwen35-122b"][0], {"VLLM_HAS_FLASHINFER_CUBIN": "0"})
+
+    for name in WITH_AN_OFFER:
+        cases[name] = (*cases[name], True)
 
     variables = question.variables_of(deployment_of("qwen35-122b")) | {
         "VLLM_TARGET_DEVICE": "cuda",
@@ -118,6 +124,28 @@ def test_a_shipped_recipe_gets_its_backends_and_lists_its_modules(outputs, name)
         assert rehearsal.block_size == block
         least = choices.whole_blocks(deployment, block)
         assert least <= deployment.chunk < least + block // 4
+
+
+def test_the_fast_recipe_reads_under_8_gb_and_is_what_a_rehearsal_offers(outputs):
+    usual = accepted(outputs["qwen35-122b"])
+    fast = accepted(outputs["qwen35-122b-fast"])
+    assert fast.gb_per_token < 8 < usual.gb_per_token
+    halved = usual.read_by_part["linear_attention"] / 2
+    assert fast.read_by_part == pytest.approx(
+        usual.read_by_part | {"linear_attention": halved}, 0.01
+    )
+    assert usual.offer.read == sum(fast.read_by_part.values())
+    # The offer's own rehearsal stays out of the answer.
+    assert set(fast.backends["dense"]) - set(usual.backends["dense"]) == {FP8_KERNEL}
+
+
+def test_an_unquantised_model_is_offered_fp8_and_a_quantised_one_nothing(outputs):
+    offer = accepted(outputs["bf16"]).offer
+    assert offer.args["quantization"] == "online"
+    assert offer.read == pytest.approx(IN_LAYERS + TABLE, rel=0.01)
+    split = accepted(outputs["split"]).offer
+    assert split.args == offer.args and split.read == pytest.approx(offer.read / 2, rel=0.01)
+    assert accepted(outputs["fp8"]).offer is None
 
 
 def test_without_our_variable_vllm_asks_nvidia_and_loses_graphs(outputs):
@@ -186,6 +214,8 @@ def test_a_rehearsal_is_kept_and_plan_and_launch_follow_it(own_recipe):
     assert re.search("sparkbuild's kernels +reached: the K=64 tiles", again.stdout)
     planned = cli_json("plan", "-r", own_recipe)
     assert planned["source"] == "a rehearsal"
+    assert planned["fewer_bytes"] == found["fewer_bytes"]
+    assert "linear_attn.out_proj: fp8_per_channel" in again.stdout
     assert planned["weights_gib"] == pytest.approx(found["weights_gib"], abs=0.001)
     dry = cli("launch", "-r", own_recipe, "--solo", "--platform", NATIVE, "--dry-run").stdout
     assert "flashinfer/data/aot" in dry  # The modules that it did not list are mounted.

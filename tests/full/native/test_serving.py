@@ -48,7 +48,7 @@ def test_vllms_parser_takes_every_shipped_recipe_and_clusters(built, tmp_path):
             ):
                 if "vllm" in (argv := node["argv"]):
                     commands[name, way, rank] = argv[argv.index("vllm") + 1 :]
-    assert len(commands) == len(names) + 3 * (4 + 1)
+    assert len(commands) == len(names) + 4 * (4 + 1)
     file = write(tmp_path / "commands.json", json.dumps([*commands.values()]))
     answers = probe(built["image"], "python /probes/parse.py", f"--volume={file}:/commands.json")
     parsed = dict(zip(commands, answers, strict=True))

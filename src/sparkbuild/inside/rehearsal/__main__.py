@@ -11,15 +11,18 @@ from sparkbuild.inside.rehearsal import gpu
 from sparkbuild.inside.rehearsal.failures import Failure, explained
 
 
-def rehearse(capability: int, words: list[str]) -> dict[str, object]:
+def rehearse(capability: int, words: list[str], with_offer: bool = True) -> dict[str, object]:
     """Once the made-up GPU is installed, as vLLM looks for one while it is imported."""
     try:
         with explained():
             import vllm
 
-            from sparkbuild.inside.rehearsal import engine, settings
+            from sparkbuild.inside.rehearsal import engine, offer, settings
 
-            found = engine.describe(settings.configure(words))
+            executor = engine.Stages(settings.configure(words))
+            trial = offer.Trial(words, executor) if with_offer else None
+            found = engine.describe(executor)
+            found["offer"] = trial.offer(found) if trial else None
     except Failure as failure:
         outcome, message = failure.args
         return {"outcome": outcome, "message": message}

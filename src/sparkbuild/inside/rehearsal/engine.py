@@ -22,6 +22,8 @@ class Stages(UniProcExecutor):  # type: ignore[misc]
     """An executor with one worker for each stage of the pipeline."""
 
     def _init_executor(self) -> None:
+        # That cache is mapped through the driver, page by page. It needs as much as the plain one.
+        self.vllm_config.cache_config.enable_extensible_kv_cache = False
         parallel = self.vllm_config.parallel_config
         ranks_in_a_stage = parallel.world_size // parallel.pipeline_parallel_size
         first_ranks = range(0, parallel.world_size, ranks_in_a_stage)
@@ -77,15 +79,12 @@ def _choices(worker: Any) -> dict[str, Any]:
     }
 
 
-def _start(config: Any) -> Stages:
-    # That cache is mapped through the driver, page by page. It needs as much as the plain one.
-    config.cache_config.enable_extensible_kv_cache = False
-    executor = Stages(config)
+def _start(executor: Stages) -> None:
     keeps_statistics = False  # Releases differ in its name.
     try:
-        EngineCore(config, lambda _: executor, keeps_statistics)
+        EngineCore(executor.vllm_config, lambda _: executor, keeps_statistics)
     except CacheIsLaidOut:
-        return executor
+        return
     raise RuntimeError("this vLLM's engine starts in a way that we do not know")
 
 
@@ -101,8 +100,9 @@ def _merged(found: list[dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def describe(config: Any) -> dict[str, Any]:
-    executor = _start(config)
+def describe(executor: Stages) -> dict[str, Any]:
+    config = executor.vllm_config
+    _start(executor)
     stages = []
     for stage, held, cache in zip(executor.stages, executor.weights, executor.caches, strict=True):
         stages.append(held | {"sequence": stage.call(_sequence_bytes, cache)})

@@ -78,10 +78,12 @@ def _read(module: nn.Module, part: str, seen: set[int]) -> Iterator[tuple[str, f
         yield from _read(child, _part(name, child, part), seen)
 
 
+def language_model(model: nn.Module) -> nn.Module:
+    """What a token of text passes through, so not the towers for images and sound."""
+    return model.get_language_model() if hasattr(model, "get_language_model") else model
+
+
 def _read_by_a_token(model: nn.Module) -> dict[str, float]:
-    """A token of text, so not the towers for images and sound."""
-    if hasattr(model, "get_language_model"):
-        model = model.get_language_model()
     seen: set[int] = set()
     read: Counter[str] = Counter()
     for part, size in _read(model, "other", seen):
@@ -103,5 +105,5 @@ def describe(worker: Any) -> dict[str, Any]:
     return {
         "weights": sum(held.values()),
         "speculative_weights": sum(held.values()) - sum(own.values()),
-        "read": _read_by_a_token(model),
+        "read": _read_by_a_token(language_model(model)),
     }

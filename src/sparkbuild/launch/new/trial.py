@@ -14,7 +14,7 @@ from sparkbuild.launch.new.draft import Draft
 from sparkbuild.launch.new.fitting import AS_FITS, Fitter
 from sparkbuild.launch.new.sizing import CONTEXT, Fit
 from sparkbuild.launch.options import Options
-from sparkbuild.launch.rehearsal import answers, before_launch, by_itself
+from sparkbuild.launch.rehearsal import answers, before_launch, by_itself, reads
 from sparkbuild.launch.rehearsal.result import Rehearsal
 from sparkbuild.recipe import consent
 lazy from sparkbuild.launch import decision  # It is what calls us, for `launch MODEL`.
@@ -109,6 +109,7 @@ class Trial:
                 if not split:  # More nodes would change nothing.
                     raise refusals[0]
             elif fit := self.fitter.with_split(split, rehearsal):
+                self.fitter.draft.remarks += reads.offer_remarks(reads.from_rehearsal(rehearsal))
                 return fit
         if len(refusals) == len(tried):
             raise refusals[0]

@@ -1,12 +1,20 @@
 """What a rehearsal found. Sizes are in bytes."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, JsonValue
 
 from sparkbuild.formats.rehearsal import ACCEPTED, REFUSED
 
 GB = 10**9
+SPARK_CAPABILITY = 121
 # Bytes a second, from NVIDIA's data sheet. Other GPUs of one capability differ, and so have none.
-BANDWIDTH = {121: 273 * GB}
+BANDWIDTH = {SPARK_CAPABILITY: 273 * GB}
+
+
+def ceiling_of(gb_per_token: float, capability: int) -> float | None:
+    """The tokens a second that the memory's speed allows one sequence, with no speculation."""
+    if capability not in BANDWIDTH or not gb_per_token:
+        return None
+    return BANDWIDTH[capability] / GB / gb_per_token
 
 
 class Stage(BaseModel):
@@ -18,6 +26,15 @@ class Stage(BaseModel):
     speculative_weights: int
     sequence: dict[int, int]  # The cache that one sequence takes, by its length in tokens.
     read: dict[str, float]  # The weights that one token reads, by part.
+
+
+class Offer(BaseModel):
+    """Settings that quantise the large 16-bit layers as they load. vLLM was rehearsed with them."""
+
+    model_config = Stage.model_config
+
+    args: dict[str, JsonValue]
+    read: float  # By one token, with them.
 
 
 class Rehearsal(BaseModel):
@@ -42,6 +59,7 @@ class Rehearsal(BaseModel):
     modules: dict[str, list[str]] = {}  # FlashInfer's that a recipe can name, with their kernels.
     other_modules: list[str] = []  # Under FlashInfer's own names. The server compiles them.
     untried: list[str] = []  # Layers that could not be called, and so may load more modules.
+    offer: Offer | None = None
 
     @property
     def accepted(self) -> bool:
@@ -66,7 +84,4 @@ class Rehearsal(BaseModel):
 
     @property
     def ceiling(self) -> float | None:
-        """The tokens a second that the memory's speed allows one sequence, with no speculation."""
-        if self.capability not in BANDWIDTH or not self.gb_per_token:
-            return None
-        return BANDWIDTH[self.capability] / GB / self.gb_per_token
+        return ceiling_of(self.gb_per_token, self.capability)

@@ -5,9 +5,9 @@ from typing import Any
 from sparkbuild.launch import memory
 from sparkbuild.launch.deployment import Deployment
 from sparkbuild.launch.memory import GIB, Machine, MemoryPlan
-from sparkbuild.launch.rehearsal.result import GB, Rehearsal, Stage
+from sparkbuild.launch.rehearsal import reads
+from sparkbuild.launch.rehearsal.result import GB, SPARK_CAPABILITY, Rehearsal, Stage
 
-SPARK_CAPABILITY = 121
 # What `upgrade` compares.
 COMPARED = (
     "cudagraph_mode",
@@ -41,14 +41,6 @@ def node_plans(deployment: Deployment, rehearsal: Rehearsal) -> list[tuple[Stage
 
 def _gib(size: float | None) -> float:
     return round((size or 0) / GIB, 4)
-
-
-def speed_json(rehearsal: Rehearsal | None) -> dict[str, float | None]:
-    ceiling = rehearsal.ceiling if rehearsal else None
-    return {
-        "gb_per_token": round(rehearsal.gb_per_token, 3) if rehearsal else None,
-        "ceiling_tokens_per_second": round(ceiling, 1) if ceiling else None,
-    }
 
 
 def as_json(deployment: Deployment, rehearsal: Rehearsal) -> dict[str, Any]:
@@ -85,7 +77,7 @@ def as_json(deployment: Deployment, rehearsal: Rehearsal) -> dict[str, Any]:
         "kv_gib_per_sequence": _gib(fullest.kv_per_sequence),
         "full_sequences": fullest.full_sequences,
         "nodes": nodes,
-        **speed_json(rehearsal),
+        **reads.as_json(reads.from_rehearsal(rehearsal)),
         "gb_per_token_by_part": by_part,
         "warnings": rehearsal.warnings,
     }

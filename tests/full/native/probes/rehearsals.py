@@ -14,7 +14,7 @@ def note_connection(event, arguments):
         print(f"connects to {arguments[1][0]}:{arguments[1][1]}", flush=True)
 
 
-def output_of(words, variables):
+def output_of(words, variables, with_offer=False):
     log = Path("/tmp/case.log")
     if not (child := os.fork()):
         file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
@@ -24,7 +24,7 @@ def output_of(words, variables):
         for cached in vars(flashinfer).values():  # It has read the variables already.
             if forget := getattr(cached, "cache_clear", None):
                 forget()
-        report(rehearse(121, words))
+        report(rehearse(121, words, with_offer))
         os._exit(0)
     os.waitpid(child, 0)
     return log.read_text()
