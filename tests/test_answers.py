@@ -68,7 +68,9 @@ def measured(speeds, *given):
 def test_each_passage_is_scored_from_the_same_place_whatever_the_tokenizer():
     plain = scoring.score(server()).passages
     assert [each.logprob for each in plain] == [-2 - len(text) for text in scoring.passages()]
-    assert scoring.score(server(first=["<s>"])).passages == plain
+    assert scoring.score(server(first=["<|begin_of_text|>"])).passages == plain
+    without_a_space = server(lambda text: ["A", "text", *text.removeprefix(scoring.LEAD_IN)])
+    assert scoring.score(without_a_space).passages == plain
     coarser = quality.compare(scoring.score(server(in_pairs)).passages, plain, 1)
     assert (coarser.perplexity.value, coarser.agreement) == (1, None)
 

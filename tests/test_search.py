@@ -151,6 +151,15 @@ def test_another_backend_is_not_held_to_the_recipes_or_forced_on_its_head(search
     assert written.settings["speculative-config"]["moe_backend"] == "auto"
 
 
+def test_memory_decides_nothing_where_the_made_up_gpu_is_too_small_for_the_recipe_itself():
+    def on_a_small_gpu(entrant):
+        deployment, rehearsal = rehearse(entrant)
+        return deployment, rehearsal.model_copy(update={"capability": 120, "gpu_memory": 32 * GIB})
+
+    recipe = Entrant("", load_recipe("qwen35-122b"))
+    assert not candidates.field_for(recipe, "speculation", on_a_small_gpu).left_out
+
+
 def test_what_is_typed_or_absent_is_not_searched():
     recipe = Entrant("", load_recipe("nemotron3-nano"))
     rehearsed = rehearse(recipe, Options(vllm=["--moe-backend=marlin"]))

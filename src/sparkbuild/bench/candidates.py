@@ -96,13 +96,17 @@ def _with_whole_blocks(entrant: Entrant, deployment: Deployment, rehearsal: Rehe
     return contenders.with_flag(entrant, CHUNK, str(least)) if deployment.chunk < least else entrant
 
 
-def _fault(deployment: Deployment, rehearsal: Rehearsal, standing: Rehearsal) -> str | None:
+def _fault(rehearsal: Rehearsal, standing: Rehearsal) -> str | None:
     if rehearsal.refused:
         return f"vLLM refuses it: {rehearsal.message}"
     if not rehearsal.accepted:
         return f"it cannot be rehearsed: {rehearsal.message}"
     if rehearsal.cudagraph_mode == choices.NO_GRAPHS != standing.cudagraph_mode:
         return "vLLM would turn its CUDA graphs off"
+    return None
+
+
+def _misfit(deployment: Deployment, rehearsal: Rehearsal) -> str | None:
     plan = replace(deployment, rehearsal=rehearsal).memory_plan([], summary.machine_of(rehearsal))
     if plan.obstacles and "memory" not in deployment.policy.ignore:
         return f"it does not fit: {plan.obstacles[0].cause}"
@@ -123,6 +127,8 @@ def field_for(standing: Entrant, kind: str, rehearse: Rehearse) -> Field:
     found = Field([replace(standing, label=_label(kind, own))])
     # vLLM takes a backend that has no kernel for a layer, and then chooses by itself.
     seen = {_chosen(usual, kind): _label(kind, own)}
+    # The made-up GPU may be a smaller one of its family than the user has.
+    knows_the_memory = not _misfit(deployment, usual)
     for value in _values(kind, deployment, usual):
         label = _label(kind, value)
         if label == _label(kind, own):
@@ -134,7 +140,10 @@ def field_for(standing: Entrant, kind: str, rehearse: Rehearse) -> Field:
         except UsageError as error:  # Such as a package that the image lacks.
             found.left_out[label] = str(error)
             continue
-        if fault := _fault(changed, rehearsal, usual):
+        fault = _fault(rehearsal, usual)
+        if not fault and knows_the_memory:
+            fault = _misfit(changed, rehearsal)
+        if fault:
             found.left_out[label] = fault
         elif kind != DEPTH and seen.setdefault(_chosen(rehearsal, kind), label) != label:
             found.left_out[label] = f"it gets the kernels of {seen[_chosen(rehearsal, kind)]}"

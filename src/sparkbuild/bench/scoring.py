@@ -1,6 +1,7 @@
 """Asking a server how likely it finds each token of a fixed text."""
 
 import math
+import re
 import zlib
 from itertools import accumulate
 from pathlib import Path
@@ -15,6 +16,7 @@ BETWEEN_PASSAGES = "\n---\n"
 # A first token has no probability, and only some tokenizers put one of their own before the text.
 # So scoring starts after these words, for every model at the same place.
 LEAD_IN = "A text"
+ECHOED_LEAD_IN = re.compile("A.?text")  # Decoded one by one, tokens may lose or mark their space.
 ROUTE = "/v1/completions"
 
 
@@ -32,7 +34,7 @@ def _digest(words: list[str]) -> str:
 
 def _read(logprobs: dict[str, Any]) -> Passage:
     tokens = logprobs["tokens"]
-    has_lead_in = [LEAD_IN in text for text in accumulate(tokens)]
+    has_lead_in = [bool(ECHOED_LEAD_IN.search(text)) for text in accumulate(tokens)]
     scored = slice(has_lead_in.index(True) + 1, -1)  # The last token is the server's own.
     values = logprobs["token_logprobs"][scored]
     if not (values and all(map(math.isfinite, values))):

@@ -53,7 +53,7 @@ def winner(results: Results, metric: str, reference: int | None = None) -> tuple
     elif others:
         remark = f"Of those whose answers hold up, {label} has the fastest {metric}, {sure}."
     else:
-        remark = f"{label} wins by its answers."
+        remark = f"{label} wins, as only its answers hold up."
     return best, " ".join([remark, *ranking.caveats(best)])
 
 
