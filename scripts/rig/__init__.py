@@ -7,6 +7,7 @@ network, as a laptop would be, and keeps this machine's engine.
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -283,6 +284,17 @@ class Rig:
     def enter(self) -> list[str]:
         """What to put before a command, to run it as the controller."""
         return ["nsenter", f"--net=/run/netns/{self.namespace}", "env", f"PATH={self.path}"]
+
+    def beside_the_engine(self) -> list[str]:
+        """As `enter`, but only ssh is on the management network.
+
+        The command shares its loopback with this machine's engine, as on a real controller.
+        """
+        ssh = self.folder / "from-outside/ssh"
+        ssh.parent.mkdir(exist_ok=True)
+        ssh.write_text(f'#!/bin/sh\nexec {shlex.join(self.enter())} ssh "$@"\n')
+        ssh.chmod(0o755)
+        return ["env", f"PATH={ssh.parent}:{self.path}"]
 
 
 @contextmanager

@@ -33,6 +33,12 @@ NOBODY = 65534
 IDENTITY = (f"--reuid={NOBODY}", f"--regid={NOBODY}", f"--groups={ENGINE_GROUP}")
 WHEELS = (*STAND_IN_WHEELS, "nvidia-cuda-runtime", "packaging")
 SMALL = 1e6  # Bytes. A mod's layer is far below it, and the system's far above.
+EXPORTED_WHOLE = "the whole image is exported"
+COPY_IMAGE = """
+import json, sys
+from sparkbuild.cluster.image_transfer import copy_image
+print(json.dumps(copy_image(sys.argv[1], [], sys.argv[2:])))
+"""
 
 
 class User:
@@ -67,14 +73,17 @@ class User:
     def docker(self, *arguments):
         return self.run("docker", *arguments).stdout.strip()
 
-    def copy_to(self, node):
+    def copy_to(self, node, beside_the_engine=True):
         """As the rig's controller, which only root can become. Return the bytes sent."""
+        place = self.rig.beside_the_engine() if beside_the_engine else self.rig.enter()
         own = {"XDG_STATE_HOME": str(self.home / "controller")}
         state = self.env["XDG_STATE_HOME"]
         shutil.copytree(state, own["XDG_STATE_HOME"], dirs_exist_ok=True)
         build = ["build", "-r", self.recipe, "--platform", NATIVE, "--copy-to", node.name, "--json"]
-        program, *arguments = [*self.rig.enter(), sys.executable, LIGHT, *build]
-        built = json.loads(cli(*arguments, program=program, env=self.env | own).stdout)
+        program, *arguments = [*place, sys.executable, LIGHT, *build]
+        done = cli(*arguments, program=program, env=self.env | own)
+        built = json.loads(done.stdout)
+        self.notices = done.stderr
         assert not built["built"]
         assert node.docker("run", "--rm", "--network=none", built["image"], "cat", "/note") == (
             self.word
@@ -161,8 +170,49 @@ def test_a_copy_is_whole_and_the_next_is_small(users, rig, store, target):
     user.on_recipe("build")
     user.copy_to(node)
     user.revise()
-    user.on_recipe("build")
+    built = user.on_recipe("build")
     assert 0 < user.copy_to(node) < SMALL
+    assert EXPORTED_WHOLE not in user.notices
+    if node.containerd == (store == "containerd"):
+        identity = ("inspect", "--format={{.Id}}", built["image"])
+        assert node.docker(*identity) == user.docker(*identity)
+
+
+def test_nodes_pass_a_change_on_and_keep_nothing_of_it(rig, tmp_path):
+    """A node's user is not root. Each kind of engine sends to the two others."""
+    base = f"{os.environ.get('SPARKBUILD_BOOTSTRAPPED_BASE')}-{NATIVE.partition('/')[2]}"
+    if not run("docker", "images", "--quiet", base):
+        base = "debian:trixie-slim"
+
+    def copy(word, nodes):
+        name = f"passed-on:{word}"
+        # WORKDIR makes an empty layer, which is thus among those held and those lacking.
+        steps = f"FROM {base}\nWORKDIR /tmp\nRUN echo {word} >/note\nWORKDIR /var\n"
+        write(tmp_path / "Dockerfile", steps)
+        run("docker", "build", "--network=none", "--provenance=false", "--tag", name, tmp_path)
+        program, *arguments = [*rig.beside_the_engine(), sys.executable, "-c", COPY_IMAGE, name]
+        try:
+            return cli(*arguments, *(node.name for node in nodes), program=program)
+        finally:
+            run("docker", "rmi", name)
+
+    words = [secrets.token_hex(4) for _ in range(4)]
+    copy(words[0], rig.nodes)
+    for word, first in zip(words[1:], rig.nodes, strict=True):
+        others = [node for node in rig.nodes if node is not first]
+        done = copy(word, [first, *others])
+        assert EXPORTED_WHOLE not in done.stderr and f"from {first.name}" in done.stderr
+        assert 0 < max(json.loads(done.stdout).values()) < SMALL
+        assert "sparkbuild-copy" not in first.docker("images")
+        assert "sparkbuild-copy" not in first.docker("buildx", "du", "--verbose")
+        for node in others:
+            assert (
+                node.docker("run", "--rm", "--network=none", f"passed-on:{word}", "cat", "/note")
+                == word
+            )
+    assert_whole(rig.nodes[2], f"passed-on:{words[-1]}")
+    for node in rig.nodes:
+        node.docker("rmi", *(f"passed-on:{word}" for word in words))
 
 
 def test_a_containerd_node_that_holds_the_layers_packed_differently(users, rig, repository):
@@ -173,5 +223,12 @@ def test_a_containerd_node_that_holds_the_layers_packed_differently(users, rig, 
     maker.on_recipe("publish", "--to", f"{repository}/containerd")
     taker.revise(maker.word)
     assert taker.on_recipe("build", "--pull-from", f"{repository}/containerd")["pulled"]
-    assert taker.copy_to(node) > SMALL  # The classic store exports them uncompressed.
+    # `docker save` on the classic store exports them uncompressed.
+    assert taker.copy_to(node, beside_the_engine=False) > SMALL
+    assert "its engine is in another network" in taker.notices
     assert taker.copy_to(node) == 0
+
+    # Without `docker save`, the node's own files are named, however they are packed.
+    maker.revise()
+    maker.on_recipe("build")
+    assert 0 < maker.copy_to(node) < SMALL

@@ -1,21 +1,27 @@
 """Sending an image to nodes. Each gets only the layers that it lacks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sparkbuild import terminal
 from sparkbuild.cluster import transfer
-from sparkbuild.cluster.connection import connected, results
+from sparkbuild.cluster.connection import NodeLostError, connected, results
 from sparkbuild.cluster.transfer import Leg, Peer
 from sparkbuild.errors import HostError
-from sparkbuild.node import facts, layers, streams
+from sparkbuild.node import engine_push, facts, layers, streams, top_layers
+
+# Up to this share of an image, its top layers are exported alone. The classic store compresses
+# them for that, which takes about five times as long as `docker save` does for the same bytes.
+SMALL_SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class Lack:
     layers_held: int
     disk_bytes: int  # To receive the rest.
+    is_small: bool
 
 
 def has_content(peer: Peer, image: layers.NodeImage) -> bool:
@@ -48,9 +54,10 @@ def split_by_image(source: Peer, peers: Sequence[Peer]) -> tuple[list[Peer], lis
 def _lack(source: Peer, layers_held: int) -> Lack:
     image = _image_of(source)
     sizes = source.node.call(layers.sizes, image["id"]).result()
-    lacking = sizes[: len(image["layers"]) - layers_held]
+    lacking = sum(sizes[: len(image["layers"]) - layers_held])
+    is_small = layers_held > 0 and lacking <= SMALL_SHARE * sum(sizes)
     # Twice, because the engine holds the archive while it unpacks it.
-    return Lack(layers_held, 2 * sum(lacking))
+    return Lack(layers_held, 2 * lacking, is_small)
 
 
 def lacking_layers(source: Peer, peers: Sequence[Peer]) -> dict[Peer, Lack]:
@@ -63,29 +70,72 @@ def lacking_layers(source: Peer, peers: Sequence[Peer]) -> dict[Peer, Lack]:
     return {peer: lacks[count] for peer, count in zip(targets, shared, strict=True)}
 
 
+def _held(target: Peer, bottom: list[str]) -> top_layers.Held:
+    files = None
+    if target.facts["engine"]["containerd_store"]:
+        files = target.node.call(engine_push.stored_files, bottom).result()
+    return {"count": len(bottom), "files": files}
+
+
+def _export_top(
+    name: str, image: layers.NodeImage, source: Peer, lacks: dict[Peer, Lack]
+) -> dict[Peer, top_layers.Held] | None:
+    """What each target holds, if the source now has the rest ready without the whole image."""
+    if not all(lack.is_small for lack in lacks.values()):
+        return None
+    counts = {target: lack.layers_held for target, lack in lacks.items()}
+    try:
+        held = {target: _held(target, image["layers"][:count]) for target, count in counts.items()}
+        source.node.call(top_layers.export, name, min(counts.values())).result()
+    except NodeLostError:
+        raise
+    except HostError as obstacle:
+        terminal.notice(f"notice: {obstacle}. So the whole image is exported, which takes longer.")
+        return None
+    return held
+
+
+def _prepare_sender(
+    name: str, image: layers.NodeImage, legs: list[Leg], lacks: dict[Peer, Lack]
+) -> tuple[Callable[..., None], dict[Peer, Any]]:
+    """For the legs of one source: the function that sends, and what it is told of each target."""
+    source = legs[0].source
+    its_lacks = {leg.target: lacks[leg.target] for leg in legs}
+    if held := _export_top(name, image, source, its_lacks):
+        return streams.send_top_layers, held
+    if not source.facts["engine"]["containerd_store"]:
+        # The engine stages its export.
+        transfer.require_room(source, "engine", image["size"])
+    return streams.send_image, {target: lack.layers_held for target, lack in its_lacks.items()}
+
+
 def _send_layers(
     name: str, image: layers.NodeImage, legs: list[Leg], lacks: dict[Peer, Lack], sent: Counter[str]
 ) -> list[Leg]:
     """Return the legs whose targets still do not hold the image."""
-    routes_by_source = defaultdict(list)
-    port_by_target = {}
+    legs_by_source = defaultdict(list)
     for leg in legs:
-        lack = lacks[leg.target]
-        transfer.require_room(leg.target, "engine", lack.disk_bytes)
-        if not leg.source.facts["engine"]["containerd_store"]:
-            # The engine stages its export.
-            transfer.require_room(leg.source, "engine", image["size"])
-        route = leg.open_route()
-        port_by_target[leg.target] = route["port"]
-        routes_by_source[leg.source].append((lack.layers_held, route))
+        transfer.require_room(leg.target, "engine", lacks[leg.target].disk_bytes)
+        legs_by_source[leg.source].append(leg)
+
+    senders = []
+    port_by_target = {}
+    for source, its_legs in legs_by_source.items():
+        send, held = _prepare_sender(name, image, its_legs, lacks)
+        routes = []
+        for leg in its_legs:
+            route = leg.open_route()
+            port_by_target[leg.target] = route["port"]
+            routes.append((held[leg.target], route))
+        senders.append((source, send, routes))
 
     with transfer.progress("image", legs, sent) as advance:
         receiving = []
         for target, port in port_by_target.items():
             receiving.append(target.node.call(streams.receive_image, port))
         sending = []
-        for source, routes in routes_by_source.items():
-            sending.append(source.node.stream(advance, streams.send_image, name, routes))
+        for source, send, routes in senders:
+            sending.append(source.node.stream(advance, send, name, routes))
         transfer.wait_for_both_ends(receiving, sending)
 
     copies = results(target.node.call(layers.describe, name) for target in port_by_target)

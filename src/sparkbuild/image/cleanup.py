@@ -13,9 +13,9 @@ from sparkbuild.image import disk
 from sparkbuild.image.plan import INPUTS_LABEL, REPOSITORY, is_content_tag, kernel_cache_name
 from sparkbuild.image.stages import PACKAGES
 from sparkbuild.node.folders import MODULES, REHEARSALS, cached_files
+from sparkbuild.node.image_store import SEED_TAG
 from sparkbuild.sources import git
 
-SEED_TAG = "sparkbuild-seed"  # In no registry. It marks the layers that a build pulled as ours.
 # How BuildKit describes the steps in stages.py: by their command, or else by their stage.
 OUR_STEP = re.compile(
     r"^mount / from exec .*[ ,]/sparkbuild(/inside/|/native|/cutlass| && python3)"

@@ -8,6 +8,7 @@ from typing import Any
 SYSTEM_SOCKET = Path("/run/containerd/containerd.sock")
 SYSTEM_SETTINGS = Path("/etc/containerd/config.toml")
 SYSTEM_FOLDER = "/var/lib/containerd"
+SEED_TAG = "sparkbuild-seed"  # In no registry. It marks the layers that a build pulled as ours.
 
 Info = Mapping[str, Any]  # The engine's answer to /info.
 

@@ -4,13 +4,15 @@ import hashlib
 import json
 import subprocess
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import IO, Any, TypedDict
 
 from sparkbuild.node import NodeError, docker, image_store, programs
 
 CHUNK = 1 << 20
+END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 # Engines agree on these. They differ in the image's ID, and in which empty fields they print.
 SETTINGS = ("Env", "Cmd", "Entrypoint", "WorkingDir", "User", "Labels", "Volumes", "StopSignal")
 
@@ -126,6 +128,11 @@ def _layer_files(name: str, layers: list[str]) -> list[str]:
     return list(saved_image["Layers"])
 
 
+def only_below(names: Sequence[str], held: int) -> set[str]:
+    """Those among the first `held`. A layer that comes again further up must still be sent."""
+    return set(names[:held]) - set(names[held:])
+
+
 def write(name: str, receivers: list[tuple[int, Callable[[bytes], None]]]) -> None:
     """One `docker save` for all. Each receiver says how many layers it has already."""
     image = describe(name)
@@ -134,28 +141,23 @@ def write(name: str, receivers: list[tuple[int, Callable[[bytes], None]]]) -> No
     layer_files = []
     if any(layers_held for layers_held, _ in receivers):
         layer_files = _layer_files(name, image["layers"])
-    skips = []
-    for layers_held, send in receivers:
-        # A layer that comes again further up must still be sent.
-        skipped = set(layer_files[:layers_held]) - set(layer_files[layers_held:])
-        skips.append((skipped, send))
+    skips = [(only_below(layer_files, layers_held), send) for layers_held, send in receivers]
     for member, file in _saved(name):
         senders = [send for skipped, send in skips if member.name not in skipped]
         if not senders:
             continue
-        for chunk in _entry(member, file):
+        content = iter(partial(file.read, CHUNK), b"") if file else ()
+        for chunk in entry(member, content):
             for send in senders:
                 send(chunk)
     for _, send in receivers:
-        send(bytes(2 * tarfile.BLOCKSIZE))  # Two empty blocks end an archive.
+        send(END_OF_ARCHIVE)
 
 
-def _entry(member: tarfile.TarInfo, file: IO[bytes] | None) -> Iterator[bytes]:
+def entry(member: tarfile.TarInfo, content: Iterable[bytes]) -> Iterator[bytes]:
     """As it stands in an archive: the header, the content, and padding to a whole block."""
     yield member.tobuf()
-    if file:
-        while chunk := file.read(CHUNK):
-            yield chunk
+    yield from content
     yield bytes(-member.size % tarfile.BLOCKSIZE)
 
 

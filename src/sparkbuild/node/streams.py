@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, TypedDict
 
-from sparkbuild.node import NodeError, agent, folder_files, layers, programs
+from sparkbuild.node import NodeError, agent, folder_files, layers, programs, top_layers
 
 TOKEN_LENGTH = 32
 CONNECT_SECONDS = 5
@@ -135,6 +135,15 @@ def send_image(name: str, routes: list[tuple[int, Route]]) -> None:
             send = stack.enter_context(_sending(route))
             receivers.append((layers_held, send))
         layers.write(name, receivers)
+
+
+def send_top_layers(name: str, routes: list[tuple[top_layers.Held, Route]]) -> None:
+    """After `top_layers.export`. Each route comes with what its receiver has already."""
+    with top_layers.exported(name) as top:
+        for held, route in routes:
+            with _sending(route) as send:
+                for chunk in top_layers.archive(name, top, held):
+                    send(chunk)
 
 
 def receive_image(port: int) -> None:

@@ -4,9 +4,9 @@ from sparkbuild import paths, terminal
 from sparkbuild.engine import Engine
 from sparkbuild.errors import HostError
 from sparkbuild.image import builder, buildkit, disk
-from sparkbuild.image.cleanup import SEED_TAG
 from sparkbuild.image.plan import Plan, make_plan
 from sparkbuild.node import layers
+from sparkbuild.node.image_store import SEED_TAG
 from sparkbuild.publish import publication
 from sparkbuild.recipe.whole import Recipe
 from sparkbuild.registry import transfer

@@ -12,8 +12,8 @@ from sparkbuild import terminal
 from sparkbuild.engine import Engine
 from sparkbuild.image import buildkit
 from sparkbuild.image.checkpoints import Checkpoint, Seed, checkpoints
-from sparkbuild.image.cleanup import SEED_TAG
 from sparkbuild.image.plan import Plan
+from sparkbuild.node.image_store import SEED_TAG
 from sparkbuild.publish import incoming, publication, tags
 from sparkbuild.publish.publication import Publication
 from sparkbuild.registry.client import Registry
