@@ -30,7 +30,7 @@ def check_with(free, plan, monkeypatch):
 @pytest.mark.outside
 def test_ten_free_gibibytes_stop_a_cold_build(monkeypatch, new_home):
     plan = make_plan(load_recipe("qwen35-122b"))
-    with pytest.raises(PrerequisiteError, match=r"needs [23]\d\.\d\d GB .* 10\.74 GB is free"):
+    with pytest.raises(PrerequisiteError, match=r"needs [13]\d\.\d\d GB .* 10\.74 GB is free"):
         check_with(10 * GIB, plan, monkeypatch)
 
 

@@ -58,6 +58,7 @@ def _show_plan(
     plan: Plan, tags: list[str], verify: bool, extras: dict[str, list[str]], as_json: bool
 ) -> None:
     needed = disk.cold_build_bytes(plan, containerd_store=False)
+    in_turns = disk.bytes_in_turns(plan)
     on_containerd = disk.cold_build_bytes(plan, containerd_store=True)
     checks = checks_for(plan.contents) if verify else []
     if as_json:
@@ -70,6 +71,7 @@ def _show_plan(
                 "checks": checks,
                 **extras,
                 "disk_bytes": needed,
+                "least_disk_bytes": in_turns,
                 "containerd_disk_bytes": on_containerd,
             }
         )
@@ -79,6 +81,7 @@ def _show_plan(
         **plan.inputs,
         "checks": ", ".join(checks),
         "disk, with no cache": terminal.gigabytes(needed),
+        "at the least": terminal.gigabytes(in_turns),
         "on the containerd store": terminal.gigabytes(on_containerd),
     }
     for name, values in extras.items():

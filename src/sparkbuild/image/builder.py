@@ -3,6 +3,8 @@
 import json
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,13 +13,15 @@ from sparkbuild import paths, terminal
 from sparkbuild.engine import Engine, Image
 from sparkbuild.errors import BuildError, PrerequisiteError
 from sparkbuild.image import buildkit, disk, reports, verification
-from sparkbuild.image.checkpoints import Seed
+from sparkbuild.image.checkpoints import Seed, covers
 from sparkbuild.image.options import BuildOptions
 from sparkbuild.image.plan import INPUTS_LABEL, Plan, changed_inputs
+from sparkbuild.image.stages import PATCHED
 from sparkbuild.network import read_network
-lazy from sparkbuild.image import verdicts  # Slow to import, and an up-to-date image needs none.
+lazy from sparkbuild.image import turns, verdicts  # Slow to import, and only builds need them.
 
 BASE_LABEL = "org.opencontainers.image.base.digest"
+SEED_IMAGE = "sparkbuild-seed:pulled"
 
 
 @dataclass
@@ -89,7 +93,7 @@ def _what_changed(plan: Plan, readable_tag: str, engine: Engine) -> list[str]:
 def _output_arguments(plan: Plan, base: buildkit.Base, seed: Seed | None) -> list[str]:
     arguments = ["--load", f"--tag={plan.unverified_image}"]
     if seed:
-        arguments.append(f"--build-context={seed.stage}=docker-image://{seed.reference}")
+        arguments += seed.arguments
     labels = {
         **origin_labels(),
         INPUTS_LABEL: json.dumps(plan.inputs),
@@ -98,6 +102,16 @@ def _output_arguments(plan: Plan, base: buildkit.Base, seed: Seed | None) -> lis
         "org.opencontainers.image.created": datetime.now(UTC).isoformat(timespec="seconds"),
     }
     return arguments + [f"--label={name}={value}" for name, value in labels.items()]
+
+
+@contextmanager
+def _pulled_first(seed: Seed, engine: Engine) -> Iterator[None]:
+    """The engine deletes each download once it is unpacked, and BuildKit only after the last."""
+    try:
+        seed.pull(SEED_IMAGE)
+        yield
+    finally:
+        engine.remove_image(SEED_IMAGE)
 
 
 def _build(
@@ -117,10 +131,14 @@ def _build(
     network = read_network()
     # A seed's layers lie on the base that it was published with.
     base = buildkit.Base(seed.base_digest, local=True) if seed else found
-    if not plan.derived:
-        disk.check_disk(plan, engine, seed)
+    in_turns = not plan.derived and disk.check_disk(plan, engine, seed)
+    # Trying the patches downloads their projects' wheels, and a seed may have them applied already.
+    if not plan.derived and not covers(seed, PATCHED, plan):
         verdicts.refuse_conflicts(verdicts.judge(plan, network))
-    log = buildkit.run(plan, engine, base, network, building, _output_arguments(plan, base, seed))
+    output = _output_arguments(plan, base, seed)
+    earlier_turns = turns.take(plan, engine, seed) if in_turns else ()
+    with _pulled_first(seed, engine) if seed and in_turns else nullcontext():
+        log = buildkit.run(plan, engine, base, network, building, output, earlier_turns)
     image = engine.image(plan.unverified_image)
     if image is None:
         raise BuildError("the image was removed as soon as it was built", "Build again.")

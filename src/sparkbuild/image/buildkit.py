@@ -3,9 +3,10 @@
 import shlex
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -112,6 +113,7 @@ def run(
     network: Network,
     building: BuildOptions,
     output: Sequence[str],
+    earlier_turns: Iterable[Sequence[str]] = (),
 ) -> Path:
     """Build the plan's last stage into `output`, buildx's arguments for it. Return the log."""
     env = {SETTINGS_VARIABLE: without_dead_indexes(network).build_settings()}
@@ -124,7 +126,6 @@ def run(
     arguments += limit_arguments(plan, plan.base if base.local else pinned, engine)
     if building.network_mode:
         arguments.append(f"--network={building.network_mode}")
-    arguments += output
     log = BuildLog(plan.mods)
     log_path = _new_log(plan)
     with (
@@ -136,7 +137,6 @@ def run(
         context = scratch / "context"
         plan.write_context(context)
         arguments += _network_arguments(network, scratch / "ca")
-        print("docker buildx build", shlex.join(arguments), "CONTEXT", file=log_file)
         progress = BuildProgress(plan.stages, engine.architecture, rows.job)
 
         def on_line(line: str) -> None:
@@ -147,7 +147,13 @@ def run(
                 progress.follow(log)
 
         try:
-            status = engine.build([*arguments, str(context)], env, on_line)
+            for turn in chain(earlier_turns, [output]):
+                print(
+                    "docker buildx build", shlex.join([*arguments, *turn]), "CONTEXT", file=log_file
+                )
+                log.steps.clear()  # Each run numbers them anew.
+                if status := engine.build([*arguments, *turn, str(context)], env, on_line):
+                    break
         finally:
             if log.stage_finished(PACKAGES):
                 disk.markers().mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ files and stages that those read. The Dockerfile is rendered from the same data,
 can be forgotten.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sparkbuild.formats import lock_parts
@@ -35,6 +36,12 @@ class Seed:
     base_digest: str
     has_wheels: bool
     top_layer: str
+    pull: Callable[[str], None]  # Has the engine pull it, under this tag.
+
+    @property
+    def arguments(self) -> list[str]:
+        """For buildx."""
+        return [f"--build-context={self.stage}=docker-image://{self.reference}"]
 
 
 def _at_or_under(path: str, files: dict[str, Content]) -> dict[str, Content]:
@@ -100,3 +107,9 @@ def checkpoints(plan: Plan) -> list[Checkpoint]:
         stage = by_name[stage.parent]
         found.append(Checkpoint(stage.name, keys.of(stage.name)[:32], tuple(later)))
     return found
+
+
+def covers(seed: Seed | None, stage: str, plan: Plan) -> bool:
+    """Whether the seed has the layers of that stage of the image, which then does not run."""
+    names = [each.name for each in plan.stages]
+    return seed is not None and names.index(seed.stage) >= names.index(stage)

@@ -21,7 +21,7 @@ OUR_STEP = re.compile(
     r"^mount / from exec .*[ ,]/sparkbuild(/inside/|/native|/cutlass| && python3)"
     r"|^\[(linux/\S+ )?sparkbuild-[\w-]+ "
     r"|^cached mount /(ccache|run/sparkbuild-ledger) .* -m (sparkbuild\.)?inside\."
-    rf"|^pulled from \S+:{SEED_TAG}@"
+    rf"|^(pulled from|from local) \S+:{SEED_TAG}@"
 )
 
 
@@ -34,7 +34,7 @@ def stale_tags(images: Iterable[Image], in_use: set[str]) -> list[str]:
     return stale
 
 
-def _children_first(records: list[CacheRecord]) -> list[CacheRecord]:
+def children_first(records: list[CacheRecord]) -> list[CacheRecord]:
     children = defaultdict(list)
     for record in records:
         for parent in record.parents:
@@ -56,7 +56,7 @@ def _image_layers(parents_first: Iterable[CacheRecord]) -> set[str]:
 
 def stale_records(records: list[CacheRecord], everything: bool) -> list[str]:
     """Children first. Unless `everything`, only layers of images that are gone."""
-    in_order = _children_first(records)
+    in_order = children_first(records)
     layers = _image_layers(reversed(in_order))
     stale = []
     for record in in_order:

@@ -3,12 +3,14 @@
 import json
 import math
 import shutil
+from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
 
 from sparkbuild import paths, terminal
 from sparkbuild.engine import Engine
 from sparkbuild.errors import PrerequisiteError
+from sparkbuild.formats.layout import layer_of
 from sparkbuild.formats.memory_sizes import GIB
 from sparkbuild.image.checkpoints import Seed
 from sparkbuild.image.plan import INPUTS_LABEL, Plan
@@ -58,6 +60,15 @@ def cold_build_bytes(plan: Plan, containerd_store: bool) -> int:
     return int(needed)
 
 
+def bytes_in_turns(plan: Plan) -> int:
+    """On the classic store, with only one layer's wheels stored twice at a time: see turns.py."""
+    layers: Counter[str] = Counter()
+    for wheel in plan.lock.wheels[plan.architecture]:
+        layers[layer_of(wheel.name)] += wheel.size
+    packed = layers.total() + max(layers.values(), default=0)
+    return int(UNPACKED_PER_WHEEL_BYTE * packed + DISK_FOR_THE_SYSTEM)
+
+
 def _free_bytes(engine: Engine) -> float:
     folder = engine.local_folder
     return shutil.disk_usage(folder).free if folder else math.inf
@@ -73,16 +84,25 @@ def _require(needed: int, action: str, engine: Engine) -> None:
         )
 
 
-def check_disk(plan: Plan, engine: Engine, seed: Seed | None = None) -> None:
+def check_disk(plan: Plan, engine: Engine, seed: Seed | None = None) -> bool:
+    """Return whether the build fits only in turns."""
     needed = cold_build_bytes(plan, engine.uses_containerd_store)
     if _free_bytes(engine) >= needed:  # Asking what is cached takes time.
-        return
+        return False
     if seed:
         held = (seed.top_layer in image.layers for image in engine.images(INPUTS_LABEL))
         cached = seed.has_wheels and any(held)
     else:
         cached = _has_big_layers(plan, engine)
-    _require(DISK_FOR_SMALL_LAYERS if cached else needed, "build", engine)
+    if cached or engine.uses_containerd_store:
+        _require(DISK_FOR_SMALL_LAYERS if cached else needed, "build", engine)
+        return False
+    _require(bytes_in_turns(plan), "build", engine)
+    terminal.notice(
+        f"With under {terminal.gigabytes(needed)} free, this build goes in turns and keeps no "
+        "second copy of the wheels. A change of pins or kernels will download some again."
+    )
+    return True
 
 
 def bytes_to_build(plan: Plan, engine: Engine) -> int:

@@ -30,6 +30,7 @@ MOE_CONFIGS = "user/sparkbuild-moe-configs"  # In the context.
 
 SYSTEM = "sparkbuild-system"  # The image's lowest stage.
 PACKAGES = "sparkbuild-packages"  # The one that has all the wheels.
+PATCHED = "sparkbuild-patched"  # The one that has all the patches and kernels.
 GIT_REPORTS = "sparkbuild-git-reports"  # It holds NAME.json for each package from git.
 COMPILER = "compiler-on-${BUILDARCH}"
 LAYERS_FOR_KERNELS = ("toolchain", "cublas", "torch")
@@ -404,7 +405,7 @@ def _patched(given: Ingredients, below: str) -> Iterator[Stage]:
             "unless asked for a file.",
         )
         changes.append(CopyStep(library, str(layout.OVERLAY), stage="sparkbuild-overlay"))
-    yield Stage("sparkbuild-patched", below, changes)
+    yield Stage(PATCHED, below, changes)
 
 
 def _with_records(given: Ingredients) -> Iterator[Stage]:
@@ -412,7 +413,7 @@ def _with_records(given: Ingredients) -> Iterator[Stage]:
     yield Stage("sparkbuild-recipe", "scratch", [recipe], "What the image says about itself.")
 
     mounts = [
-        Bind("/var/lib/dpkg", "/system-dpkg", stage="sparkbuild-patched"),
+        Bind("/var/lib/dpkg", "/system-dpkg", stage=PATCHED),
         Bind(recipe.target, "/recipe.json", stage="sparkbuild-recipe"),
         *steps.files([given.lock_path, *given.patch_files]),
     ]
@@ -426,7 +427,7 @@ def _with_records(given: Ingredients) -> Iterator[Stage]:
         finishing.append(CopyStep(MOE_CONFIGS, folder))
         finishing.append(Setting("ENV", [f"VLLM_TUNED_CONFIG_FOLDER={folder}"]))
     finishing.append(Setting("WORKDIR", ["/workspace"]))
-    yield Stage("sparkbuild-image", "sparkbuild-patched", finishing)
+    yield Stage("sparkbuild-image", PATCHED, finishing)
 
 
 def _mods(names: Sequence[str], drop_stale_modules: bool) -> Iterator[Stage]:

@@ -4,7 +4,7 @@ from sparkbuild import paths, terminal
 from sparkbuild.engine import Engine
 from sparkbuild.errors import UsageError
 from sparkbuild.formats.patchfile import ALL_EXTERNALS
-from sparkbuild.image import buildkit, disk, verdicts
+from sparkbuild.image import buildkit, disk, turns, verdicts
 from sparkbuild.image.options import BuildOptions
 from sparkbuild.image.plan import PLATFORMS, make_plan
 from sparkbuild.lock.forks import lock_tree
@@ -47,9 +47,10 @@ def _ask_vllm(
     plan = make_plan(recipe, f"linux/{engine.architecture}", draft_lock=draft)
     verdicts.refuse_conflicts(verdicts.judge(plan, network))
     with buildkit.one_at_a_time(), paths.scratch() as folder:
-        disk.check_disk(plan, engine)
+        earlier_turns = turns.take(plan, engine) if disk.check_disk(plan, engine) else ()
         base = buildkit.find_base(plan, engine)
-        buildkit.run(plan, engine, base, network, building, [f"--output=type=local,dest={folder}"])
+        output = [f"--output=type=local,dest={folder}"]
+        buildkit.run(plan, engine, base, network, building, output, earlier_turns)
         return Interface.model_validate_json((folder / "interface.json").read_bytes())
 
 

@@ -6,6 +6,7 @@ Docker 26 its inline cache can miss every layer after a small change of the lock
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from sparkbuild import terminal
@@ -16,6 +17,7 @@ from sparkbuild.image.plan import Plan
 from sparkbuild.node.image_store import SEED_TAG
 from sparkbuild.publish import incoming, publication, tags
 from sparkbuild.publish.publication import Publication
+from sparkbuild.registry import transfer
 from sparkbuild.registry.client import Registry
 from sparkbuild.registry.documents import CONFIG, MANIFEST, json_blob, manifest_blob
 from sparkbuild.registry.session import Denied
@@ -71,7 +73,9 @@ def cut(config: dict[str, Any], later: Sequence[str]) -> dict[str, Any] | None:
     }
 
 
-def _seed(source: Publication, point: Checkpoint, registry: Registry) -> Seed | None:
+def _seed(
+    source: Publication, point: Checkpoint, registry: Registry, engine: Engine
+) -> Seed | None:
     whole = registry.manifest(source.image.digest)
     if whole is None or whole.manifest.config is None:
         return None
@@ -89,12 +93,14 @@ def _seed(source: Publication, point: Checkpoint, registry: Registry) -> Seed | 
     registry.put_manifest(seed)
     size = terminal.size(sum(layer.size for layer in layers))
     terminal.notice(f"Starting from {len(layers)} layers of {source.facts.tag} ({size})")
+    transfer.advise_on_unpacking(sum(layer.size for layer in layers), engine)
     return Seed(
         stage=point.stage,
         reference=f"{registry.repository}:{SEED_TAG}@{seed.digest}",
         base_digest=source.label("base.digest"),
         has_wheels=not point.stage.startswith(("sparkbuild-system", "sparkbuild-packages-")),
         top_layer=kept[-1],
+        pull=partial(transfer.pull, engine, registry, seed.digest),
     )
 
 
@@ -109,7 +115,7 @@ def _longest(plan: Plan, own: Sequence[str], registry: Registry, engine: Engine)
         for source in candidates:
             if point.key not in source.facts.checkpoints:
                 continue
-            if seed := _seed(source, point, registry):
+            if seed := _seed(source, point, registry, engine):
                 return seed
     return None
 
