@@ -1,14 +1,13 @@
 """Time `launch`, `doctor` and the copy to nodes, and print a Markdown table. It needs root.
 
-    scripts/with-engine .venv/bin/python scripts/benchmark_launch.py
+    scripts/with-engine .venv/bin/python scripts/benchmark_launch.py [checks] [copies] [overhead]
 
-It builds the default recipe for this machine's platform, and needs 45 GB of disk beside that.
+It builds the default recipe for this machine's platform. The last two rows need 30 GB more disk.
 """
 
 import json
 import os
 import shutil
-import sys
 import time
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -18,7 +17,7 @@ from tempfile import TemporaryDirectory
 
 import rig
 from rig import SPARKBUILD, Rig, run
-from timing import NATIVE, append, heading, interleaved, row, timed, write_model
+from timing import NATIVE, append, chosen_rows, heading, interleaved, row, timed, write_model
 
 
 def checks(cluster: Rig, recipe: Path) -> None:
@@ -36,11 +35,12 @@ def checks(cluster: Rig, recipe: Path) -> None:
 def copies(cluster: Rig, recipe: Path) -> None:
     node = cluster.nodes[0]
     build = (SPARKBUILD, "build", "-r", recipe, *NATIVE, "--json")
+    controller = cluster.beside_the_engine()
 
     def copy() -> str:
         start = time.monotonic()
-        sent = json.loads(run(*cluster.enter(), *build, "--copy-to", node.name))["copied_bytes"]
-        return f"{time.monotonic() - start:.0f} s, {sent[node.name] / 1e6:,.2f} MB"
+        sent = json.loads(run(*controller, *build, "--copy-to", node.name))["copied_bytes"]
+        return f"{time.monotonic() - start:.1f} s, {sent[node.name] / 1e6:,.2f} MB"
 
     row("Image to an empty node", copy())
     append(recipe.parent / "stand-in/run.sh", "touch /changed\n")
@@ -49,7 +49,7 @@ def copies(cluster: Rig, recipe: Path) -> None:
     suffix = "-amd64" if "linux/amd64" in NATIVE else ""
     node.docker("rmi", image, f"sparkbuild:{recipe.stem}{suffix}")
     whole = f"docker save {image} | ssh {node.name} docker load"
-    seconds = timed(*cluster.enter(), "sh", "-c", whole)
+    seconds = timed(*controller, "sh", "-c", whole)
     row("The same by `docker save` and `ssh docker load`", f"{seconds:.0f} s")
 
 
@@ -75,6 +75,7 @@ def overhead(cluster: Rig, recipe: Path) -> None:
 
 
 def main() -> None:
+    rows = chosen_rows(__doc__, ["checks", "copies", "overhead"])
     heading("Case", "Measured")
     with TemporaryDirectory() as name:
         folder = Path(name)
@@ -84,12 +85,15 @@ def main() -> None:
         recipe = folder / "benchmark.yaml"
         recipe.write_text("extends: vllm-0.34\nmodel: ./model\nbuild: {mods: [./stand-in]}\n")
         run(SPARKBUILD, "build", "-r", recipe, *NATIVE)
-        with rig.cluster(8) as cluster:
-            checks(cluster, recipe)
-        if "--checks-only" not in sys.argv:
+        if "checks" in rows:
+            with rig.cluster(8) as cluster:
+                checks(cluster, recipe)
+        if "copies" in rows or "overhead" in rows:
             with rig.cluster(1) as cluster:
-                copies(cluster, recipe)
-                overhead(cluster, recipe)
+                if "copies" in rows:
+                    copies(cluster, recipe)
+                if "overhead" in rows:
+                    overhead(cluster, recipe)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Time `publish` with the real Spark image and a registry on loopback, and print a Markdown table.
 
-    scripts/with-engine .venv/bin/python scripts/benchmark_publish.py
+    scripts/with-engine .venv/bin/python scripts/benchmark_publish.py [empty] [mod] [kernel] [upgrade]
 
-Each "runner" is a new, empty engine. It needs root, and 35 GB of disk.
+Each "runner" is a new, empty engine. The first, which fills the registry, always runs, and
+has a disk of a hosted runner's size. It needs root, and 20 GB of disk, or 35 for the last two.
 """
 
 import json
@@ -13,18 +14,22 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from rig import SPARKBUILD
 from rig.front import Front
 from rig.registry import docker_config, fresh_machine, registry, registry_image
-from timing import WITH_OWN_KERNEL, append, heading, row
+from timing import WITH_OWN_KERNEL, append, chosen_rows, heading, row
 
 from sparkbuild import paths
+
+STACK = "vllm-0.34"
+NEXT_STACK = "vllm-0.36"
+HOSTED_RUNNER_BYTES = 14 * 10**9
 
 
 def run(machine: Mapping[str, str], *command: object) -> tuple[float, str]:
@@ -38,11 +43,12 @@ def run(machine: Mapping[str, str], *command: object) -> tuple[float, str]:
 
 
 @contextmanager
-def case(name: str, front: Front) -> Iterator[list[str]]:
+def case(name: str, front: Front, machine: Mapping[str, str]) -> Iterator[list[str]]:
     """Print the block's time, traffic and disk, and what it adds to the list."""
+    folder = Path(machine["XDG_STATE_HOME"]).parent
 
-    def used() -> int:  # The registry shares the disk, and is not part of a runner.
-        return shutil.disk_usage(gettempdir()).used - front.uploaded
+    def used() -> int:  # The registry is not part of a runner, although it may share the disk.
+        return shutil.disk_usage(folder).used - (0 if folder.is_mount() else front.uploaded)
 
     def watch() -> None:
         while not ended.wait(0.2):
@@ -52,10 +58,12 @@ def case(name: str, front: Front) -> Iterator[list[str]]:
     ended = threading.Event()
     samples = [used()]
     start = time.monotonic()
-    threading.Thread(target=watch, daemon=True).start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     more: list[str] = []
     yield more
     ended.set()
+    watcher.join()
     figures = [
         f"{time.monotonic() - start:.0f} s",
         f"{front.uploaded / 1e6:.2f} MB",
@@ -65,7 +73,7 @@ def case(name: str, front: Front) -> Iterator[list[str]]:
     row(name, *figures, ", ".join(more))
 
 
-def measure(front: Front, folder: Path) -> None:
+def measure(rows: Sequence[str], front: Front, folder: Path) -> None:
     repository = f"{front.address}/team/vllm"
     recipe = folder / "mine.yaml"
     command = (SPARKBUILD, "publish", "-r", recipe, "--to", repository, "--json")
@@ -78,27 +86,31 @@ def measure(front: Front, folder: Path) -> None:
         recipe.write_text(json.dumps({"extends": stack, "build": build}))
 
     def publish(name: str, machine: Mapping[str, str]) -> Any:
-        with case(name, front) as more:
+        with case(name, front, machine) as more:
             [image] = json.loads(run(machine, *command)[1])["images"]
             more.append(f"{image['compressed_bytes'] / 1e9:.2f} GB compressed")
         return image
 
     heading("Case", "Time", "Uploaded", "Downloaded", "Peak disk", "")
-    extend("vllm-0.34")
-    with fresh_machine(cross=True) as runner:
-        publish("An empty registry", runner)
+    extend(STACK)
+    with fresh_machine(cross=True, disk_bytes=HOSTED_RUNNER_BYTES) as runner:
+        publish("An empty registry, from a disk of 14 GB", runner)
         unchanged = statistics.median(run(runner, *command)[0] for _ in range(11))
         row("Nothing changed", f"{unchanged:.2f} s", "", "", "", "")
-    with fresh_machine(cross=True) as runner:
+    if "mod" in rows:
         append(mod, "echo changed\n")
-        publish("A mod changed", runner)
-    with fresh_machine(cross=True) as runner:
+        with fresh_machine(cross=True) as runner:
+            publish("A mod changed", runner)
+    if "kernel" in rows:
         kernel.write_text(kernel.read_text().replace("needs a row", "wants a row"))
-        publish("The kernel changed", runner)
+        with fresh_machine(cross=True) as runner:
+            publish("The kernel changed", runner)
+    if "upgrade" not in rows:
+        return
+    extend(NEXT_STACK)
     with fresh_machine(cross=True) as runner:
-        extend("vllm-0.36")
         image = publish("vLLM 0.34 to 0.36", runner)["image"]
-    with fresh_machine() as owner, case("`docker pull` and `verify --image`", front) as more:
+    with fresh_machine() as owner, case("`docker pull` and `verify --image`", front, owner) as more:
         seconds, _ = run(owner, "docker", "pull", "--quiet", "--platform=linux/arm64", image)
         report = json.loads(run(owner, SPARKBUILD, "verify", "--image", image, "--json")[1])
         more.append(f"the pull {seconds:.0f} s; {len(report['checks'])} checks passed")
@@ -107,13 +119,14 @@ def measure(front: Front, folder: Path) -> None:
 
 
 def main() -> None:
+    rows = chosen_rows(__doc__, ["empty", "mod", "kernel", "upgrade"])
     with (
         registry_image() as image,
         registry(image, "bearer") as front,
         TemporaryDirectory() as name,
     ):
         os.environ |= docker_config(Path(name, "docker"), front.address, "writer")
-        measure(front, Path(name))
+        measure(rows, front, Path(name))
 
 
 if __name__ == "__main__":

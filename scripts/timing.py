@@ -4,6 +4,7 @@ import json
 import platform
 import statistics
 import sys
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -34,6 +35,13 @@ def row(*cells: str) -> None:
 def heading(*titles: str) -> None:
     row(*titles)
     print("|---" * len(titles) + "|", flush=True)
+
+
+def chosen_rows(description: str | None, rows: Sequence[str]) -> Sequence[str]:
+    """Those that the command line names, or all."""
+    parser = ArgumentParser(description=description, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", choices=rows, help="All of them by default.")
+    return parser.parse_args().rows or rows
 
 
 def append(file: Path, text: str) -> None:

@@ -74,9 +74,16 @@ jobs:
       - name: Make room
         if: runner.environment == 'github-hosted'
         run: |
+          # In GiB. On the classic store, a build that is short of disk goes in turns.
+          wanted=16
+          if docker info --format '{{.DriverStatus}}' | grep -q io.containerd.snapshotter; then wanted=36; fi
           for unused in /usr/local/lib/android /opt/hostedtoolcache/CodeQL /usr/local/.ghcup /usr/share/dotnet /usr/share/swift; do
-            if (($(df --block-size=1G --output=avail / | tail -n 1) < 28)); then sudo rm -rf "$unused"; fi
+            if (($(df --block-size=1G --output=avail / | tail -n 1) < wanted)); then sudo rm -rf "$unused"; fi
           done
+
+      - name: Let the engine unpack layers with pigz
+        if: runner.environment == 'github-hosted'
+        run: command -v unpigz || { sudo apt-get update && sudo apt-get install --yes pigz; }
 
       - name: Emulate the other platform
         if: (runner.arch == 'X64') != (inputs.platform == 'linux/amd64')

@@ -4,13 +4,14 @@ import base64
 import json
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any, Literal
 
 import bcrypt
@@ -137,11 +138,29 @@ def _copy_bootstrapped_bases(host: str, cross: bool) -> None:
 
 
 @contextmanager
+def _own_disk(folder: Path, free_bytes: int) -> Iterator[None]:
+    """Mount a new file system there, with that much room."""
+    with NamedTemporaryFile(prefix="rig-disk-") as disk:
+        disk.truncate(int(1.1 * free_bytes))  # The file system takes some for itself.
+        run("mkfs.ext4", "-q", "-m", 0, disk.name)
+        run("mount", "-o", "loop", disk.name, folder)
+        try:
+            surplus = shutil.disk_usage(folder).free - free_bytes
+            run("fallocate", "--length", surplus, folder / "surplus")
+            yield
+        finally:
+            run("umount", "--lazy", folder)
+
+
+@contextmanager
 def fresh_machine(
-    containerd: bool = False, older: bool = False, cross: bool = False
+    containerd: bool = False, older: bool = False, cross: bool = False, disk_bytes: int = 0
 ) -> Iterator[dict[str, str]]:
     """The variables of an engine and a user that have built nothing. It needs root."""
-    with TemporaryDirectory(prefix="rig-") as name:
+    with (
+        TemporaryDirectory(prefix="rig-") as name,
+        _own_disk(Path(name), disk_bytes) if disk_bytes else nullcontext(),
+    ):
         folder = Path(name)
         folder.chmod(0o755)
         host = f"unix://{name}/docker.sock"
