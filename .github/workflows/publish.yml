@@ -81,10 +81,6 @@ jobs:
             if (($(df --block-size=1G --output=avail / | tail -n 1) < wanted)); then sudo rm -rf "$unused"; fi
           done
 
-      - name: Let the engine unpack layers with pigz
-        if: runner.environment == 'github-hosted'
-        run: command -v unpigz || { sudo apt-get update && sudo apt-get install --yes pigz; }
-
       - name: Emulate the other platform
         if: (runner.arch == 'X64') != (inputs.platform == 'linux/amd64')
         run: sudo apt-get update && sudo apt-get install --yes qemu-user-static

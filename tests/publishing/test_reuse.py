@@ -74,7 +74,8 @@ def test_a_fresh_runner_builds_and_uploads_only_what_changed(team, fresh_machine
         cli("rmi", "--force", *set(tags), program="docker", env=runner)
         team.run("prune", "--cache", env=runner)
         left = cli("buildx", "du", "--verbose", program="docker", env=runner).stdout
-        assert "pulled from 127" not in left
+        assert "pulled from 127" not in left and "from local 127" not in left
+        assert not cli("images", "sparkbuild-seed", "--quiet", program="docker", env=runner).stdout
 
 
 @pytest.mark.parametrize("containerd", [False, True])

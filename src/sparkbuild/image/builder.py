@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -105,8 +105,11 @@ def _output_arguments(plan: Plan, base: buildkit.Base, seed: Seed | None) -> lis
 
 
 @contextmanager
-def _pulled_first(seed: Seed, engine: Engine) -> Iterator[None]:
-    """The engine deletes each download once it is unpacked, and BuildKit only after the last."""
+def _pulled_first(seed: Seed | None, engine: Engine) -> Iterator[None]:
+    """The classic store deletes each download once unpacked, and BuildKit only after the last."""
+    if seed is None or engine.uses_containerd_store or disk.holds(seed, engine):
+        yield
+        return
     try:
         seed.pull(SEED_IMAGE)
         yield
@@ -132,12 +135,13 @@ def _build(
     # A seed's layers lie on the base that it was published with.
     base = buildkit.Base(seed.base_digest, local=True) if seed else found
     in_turns = not plan.derived and disk.check_disk(plan, engine, seed)
-    # Trying the patches downloads their projects' wheels, and a seed may have them applied already.
-    if not plan.derived and not covers(seed, PATCHED, plan):
+    is_patched = covers(seed, PATCHED, plan)
+    if not plan.derived and not is_patched:  # This downloads the patched projects' wheels.
         verdicts.refuse_conflicts(verdicts.judge(plan, network))
     output = _output_arguments(plan, base, seed)
     earlier_turns = turns.take(plan, engine, seed) if in_turns else ()
-    with _pulled_first(seed, engine) if seed and in_turns else nullcontext():
+    # With room for both, BuildKit pulls the seed while it compiles.
+    with _pulled_first(seed if in_turns or is_patched else None, engine):
         log = buildkit.run(plan, engine, base, network, building, output, earlier_turns)
     image = engine.image(plan.unverified_image)
     if image is None:

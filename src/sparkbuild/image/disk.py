@@ -46,6 +46,10 @@ def _has_big_layers(plan: Plan, engine: Engine) -> bool:
     return held >= _wheel_bytes(plan)
 
 
+def holds(seed: Seed, engine: Engine) -> bool:
+    return any(seed.top_layer in image.layers for image in engine.images(INPUTS_LABEL))
+
+
 def _wheel_bytes(plan: Plan) -> int:
     return sum(wheel.size for wheel in plan.lock.wheels[plan.architecture])
 
@@ -90,8 +94,7 @@ def check_disk(plan: Plan, engine: Engine, seed: Seed | None = None) -> bool:
     if _free_bytes(engine) >= needed:  # Asking what is cached takes time.
         return False
     if seed:
-        held = (seed.top_layer in image.layers for image in engine.images(INPUTS_LABEL))
-        cached = seed.has_wheels and any(held)
+        cached = seed.has_wheels and holds(seed, engine)
     else:
         cached = _has_big_layers(plan, engine)
     if cached or engine.uses_containerd_store:

@@ -53,7 +53,6 @@ def take(plan: Plan, repository: Repository, engine: Engine) -> bool:
         disk.check_pull(plan, published.facts.compressed_bytes, engine)
         size = terminal.size(published.facts.compressed_bytes)
         terminal.notice(f"Pulling {repository}:{published.facts.tag} ({size} in all)")
-        transfer.advise_on_unpacking(published.facts.compressed_bytes, engine)
         transfer.pull(engine, registry, published.image.digest, plan.unverified_image)
         if engine.uses_containerd_store:
             _make_whole(plan, f"{repository}:{SEED_TAG}@{published.image.digest}", engine)

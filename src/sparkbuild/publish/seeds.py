@@ -93,7 +93,6 @@ def _seed(
     registry.put_manifest(seed)
     size = terminal.size(sum(layer.size for layer in layers))
     terminal.notice(f"Starting from {len(layers)} layers of {source.facts.tag} ({size})")
-    transfer.advise_on_unpacking(sum(layer.size for layer in layers), engine)
     return Seed(
         stage=point.stage,
         reference=f"{registry.repository}:{SEED_TAG}@{seed.digest}",

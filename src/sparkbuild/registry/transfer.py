@@ -1,7 +1,6 @@
 """Having the engine push and pull an image's layers."""
 
 import re
-import shutil
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,7 +16,6 @@ from sparkbuild.retrying import Transient, retrying
 
 ATTEMPTS = 3  # Within each, the engine tries a layer five times.
 SHORTEST_TOKEN_SECONDS = 60  # By the token specification. GitLab's last 5 or 15 minutes.
-SLOW_TO_UNPACK = 10**9  # Compressed bytes.
 # The engine passes on a registry's words, and not its status. The first match wins.
 REFUSALS = {
     403: r"denied|insufficient_scope|403 Forbidden",
@@ -148,13 +146,6 @@ def push(engine: Engine, registry: Registry, image_id: str, tag: str) -> Moved:
         return _Transfer(registry, start, registry.check_push, pushing=True).run()
     finally:
         engine.remove_image(name)
-
-
-def advise_on_unpacking(compressed: int, engine: Engine) -> None:
-    """An engine unpacks one layer at a time, with a slow gzip of its own unless it finds pigz."""
-    is_here = engine.local_folder is not None
-    if compressed >= SLOW_TO_UNPACK and is_here and not shutil.which("unpigz"):
-        terminal.notice("notice: the engine unpacks layers sooner if pigz is installed.")
 
 
 def pull(engine: Engine, registry: Registry, digest: str, tag: str) -> None:
