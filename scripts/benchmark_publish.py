@@ -1,6 +1,6 @@
 """Time `publish` with the real Spark image and a registry on loopback, and print a Markdown table.
 
-    scripts/with-engine .venv/bin/python scripts/benchmark_publish.py [empty] [mod] [kernel] [upgrade]
+    scripts/with-engine .venv/bin/python scripts/benchmark_publish.py [ROW...]
 
 Each "runner" is a new, empty engine. The first, which fills the registry, always runs, and
 has a disk of a hosted runner's size. It needs root, and 20 GB of disk, or 35 for the last two.

@@ -9,7 +9,7 @@ import pytest
 from support import NATIVE, prunes, small_recipe, write_mod
 
 from sparkbuild.engine import connect
-from sparkbuild.image import builder, disk, turns
+from sparkbuild.image import builder, cleanup, disk, turns
 from sparkbuild.image.checkpoints import checkpoints
 from sparkbuild.image.dockerfile import RunStep
 from sparkbuild.image.options import BuildOptions
@@ -92,6 +92,7 @@ def test_a_build_in_turns_keeps_no_wheels_and_the_next_is_quick(
     with connect() as engine:
         if engine.local_folder is None or engine.uses_containerd_store:
             pytest.skip("turns are for the classic store, on this machine")
+        cleanup.remove_cache(engine, everything=False)  # The layers of an earlier run.
         earlier = {record.id for record in engine.build_cache()}
         first, log = build("first", free=disk.bytes_in_turns)
         assert log.count("=cacheonly") > len(WHEELS)

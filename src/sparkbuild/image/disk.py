@@ -93,10 +93,7 @@ def check_disk(plan: Plan, engine: Engine, seed: Seed | None = None) -> bool:
     needed = cold_build_bytes(plan, engine.uses_containerd_store)
     if _free_bytes(engine) >= needed:  # Asking what is cached takes time.
         return False
-    if seed:
-        cached = seed.has_wheels and holds(seed, engine)
-    else:
-        cached = _has_big_layers(plan, engine)
+    cached = (seed.has_wheels and holds(seed, engine)) if seed else _has_big_layers(plan, engine)
     if cached or engine.uses_containerd_store:
         _require(DISK_FOR_SMALL_LAYERS if cached else needed, "build", engine)
         return False
