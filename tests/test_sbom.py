@@ -4,6 +4,7 @@ import json
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from support import ROOT, cli, write, write_mod, write_recipe
 
 from sparkbuild.errors import BuildError
 from sparkbuild.image.plan import make_plan
+from sparkbuild.inside import inventory
 from sparkbuild.publish import sbom
 from sparkbuild.recipe.loader import load_recipe
 from sparkbuild.recipe.lockfile import Tree
@@ -40,8 +42,8 @@ def engine_printing(*lines):
 
 
 def describe(plan, python, debian=()):
-    inventory = json.dumps({"python": python, "debian": debian})
-    return sbom.describe(plan, IMAGE, engine_printing("a warning", inventory))
+    listed = json.dumps({"python": python, "debian": debian})
+    return sbom.describe(plan, IMAGE, engine_printing("a warning", listed))
 
 
 def test_the_document_is_valid_and_says_what_the_image_holds(plan):
@@ -104,3 +106,24 @@ def test_the_libraries_that_a_wheel_bundles_are_named(plan, tmp_path):
     listed = cli(script, tmp_path, program=sys.executable, env={"PATH": str(dpkg.parent)}).stdout
     _image, package, *_ = sbom.describe(plan, IMAGE, engine_printing(listed))["packages"]
     assert package["summary"].startswith("It bundles libopus, libx264, which")
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        "License: MIT\nLicense-Expression: MIT OR Apache-2.0\nLicense-File: COPYING",
+        "license: Copyright\n        \n          Name: not a field\n        The end",
+        "Description: Old\n        License: not a field\nLicense:BSD",
+        "Summary: No licence",
+    ],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_inventory_reads_a_package_as_importlib_does(tmp_path, headers, newline):
+    folder = tmp_path / "odd-1.dist-info"
+    folder.mkdir()
+    text = f"Name: odd\nVersion: 1\n{headers}\n\nLicense: in the description\n"
+    (folder / "METADATA").write_text(text, newline=newline)
+    distribution = metadata.PathDistribution(folder)
+    used = ("name", "version", "license", "license-expression")
+    whole = distribution.metadata
+    assert inventory.fields_of(distribution) == {key: whole[key] for key in used if key in whole}

@@ -148,11 +148,10 @@ def run(
 
         try:
             for turn in chain(earlier_turns, [output]):
-                print(
-                    "docker buildx build", shlex.join([*arguments, *turn]), "CONTEXT", file=log_file
-                )
+                command = [*arguments, *turn]
+                print("docker buildx build", shlex.join(command), "CONTEXT", file=log_file)
                 log.steps.clear()  # Each run numbers them anew.
-                if status := engine.build([*arguments, *turn, str(context)], env, on_line):
+                if status := engine.build([*command, str(context)], env, on_line):
                     break
         finally:
             if log.stage_finished(PACKAGES):

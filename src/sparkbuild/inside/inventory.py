@@ -13,7 +13,7 @@ USED_FIELD = re.compile(r"(?im)^(name|version|license|license-expression):[ \t]*
 BUNDLED = re.compile(r"(?m)^(?:[^/,]+\.libs|_soundfile_data)/(lib[A-Za-z0-9]+)[^/,]*\.so")
 
 
-def _fields(distribution: metadata.Distribution) -> dict[str, str]:
+def fields_of(distribution: metadata.Distribution) -> dict[str, str]:
     """Only those that we use. This often runs under emulation, where parsing all takes seconds."""
     text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO")
     if text is None:  # An old kind of package, which is a single file.
@@ -43,7 +43,7 @@ def main(*folders: str) -> None:
     python = []
     bundled = []
     for distribution in metadata.distributions(path=list(folders)):
-        fields = _fields(distribution)
+        fields = fields_of(distribution)
         if "name" in fields and "version" in fields:
             licence = fields.get("license-expression") or fields.get("license", "")
             python.append([fields["name"], fields["version"], licence])
