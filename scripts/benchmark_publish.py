@@ -61,9 +61,11 @@ def case(name: str, front: Front, machine: Mapping[str, str]) -> Iterator[list[s
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     more: list[str] = []
-    yield more
-    ended.set()
-    watcher.join()
+    try:
+        yield more
+    finally:
+        ended.set()
+        watcher.join()
     figures = [
         f"{time.monotonic() - start:.0f} s",
         f"{front.uploaded / 1e6:.2f} MB",
