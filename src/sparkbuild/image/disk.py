@@ -108,7 +108,9 @@ def check_disk(plan: Plan, engine: Engine, seed: Seed | None = None) -> bool:
 def bytes_to_build(plan: Plan, engine: Engine) -> int:
     if _has_big_layers(plan, engine):
         return DISK_FOR_SMALL_LAYERS
-    return cold_build_bytes(plan, engine.uses_containerd_store)
+    needed = cold_build_bytes(plan, engine.uses_containerd_store)
+    goes_in_turns = not engine.uses_containerd_store and _free_bytes(engine) < needed
+    return bytes_in_turns(plan) if goes_in_turns else needed
 
 
 def bytes_to_pull(plan: Plan, compressed: int, engine: Engine) -> int:
