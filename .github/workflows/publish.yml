@@ -74,8 +74,8 @@ jobs:
       - name: Make room
         if: runner.environment == 'github-hosted'
         run: |
-          # In GiB. On the classic store, a build that is short of disk goes in turns.
-          wanted=16
+          # In GiB. With less, a build on the classic store goes in turns, which takes longer.
+          wanted=28
           if docker info --format '{{.DriverStatus}}' | grep -q io.containerd.snapshotter; then wanted=36; fi
           for unused in /usr/local/lib/android /opt/hostedtoolcache/CodeQL /usr/local/.ghcup /usr/share/dotnet /usr/share/swift; do
             if (($(df --block-size=1G --output=avail / | tail -n 1) < wanted)); then sudo rm -rf "$unused"; fi
