@@ -86,7 +86,9 @@ def test_only_an_engine_in_our_network_is_told_to_push(tmp_path, monkeypatch):
     here = {"Name": os.uname().nodename}
     monkeypatch.setattr(engine_push, "OWN_SOCKETS", tmp_path / "sockets")
     (tmp_path / "link").symlink_to(tmp_path)
-    engine_push.OWN_SOCKETS.write_text(f"0: 2 0 10000 1 01 5 {tmp_path}/link/docker.sock\n")
+    listening = f"0: 2 0 00010000 0001 01 5 {tmp_path}/link/docker.sock"
+    connected = f"0: 3 0 00000000 0001 03 6 {tmp_path}/rootless/docker.sock"
+    engine_push.OWN_SOCKETS.write_text(f"{listening}\n{connected}\n")
     assert engine_push.shares_our_loopback(f"unix://{tmp_path}/docker.sock", here)
     assert not engine_push.shares_our_loopback(f"unix://{tmp_path}/rootless/docker.sock", here)
     assert not engine_push.shares_our_loopback(f"unix://{tmp_path}/docker.sock", {"Name": "a vm"})

@@ -35,6 +35,7 @@ OWN_RECORD = re.compile(rf"pulled from 127\.0\.0\.1:\d+/{REPOSITORY}:{SEED_TAG}@
 TRIES_TO_REMOVE = 5
 SECONDS_TO_LET_GO = 0.1
 OWN_SOCKETS = Path("/proc/net/unix")  # Those that were made in this process's network.
+LISTENING = "00010000"  # A socket's flags, in the fourth column there.
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,9 @@ def shares_our_loopback(address: str, info: image_store.Info) -> bool:
         return False
     wanted = os.path.realpath(address.removeprefix("unix://"))
     for line in OWN_SOCKETS.read_text(errors="replace").splitlines():
-        _, slash, path = line.partition(" /")
-        if slash and path.endswith(Path(wanted).name) and os.path.realpath(f"/{path}") == wanted:
+        fields, slash, path = line.partition(" /")
+        # Our own connection to the engine is listed under that path too, wherever the engine is.
+        if slash and fields.split()[3] == LISTENING and os.path.realpath(f"/{path}") == wanted:
             return True
     return False
 
