@@ -68,3 +68,15 @@ def test_the_layers_are_where_the_store_keeps_them(
     if settings:
         image_store.SYSTEM_SETTINGS.write_text(settings)
     assert str(image_store.folder(info | {"Containerd": {"Address": address}})) == folder
+
+
+@pytest.mark.parametrize(("promised", "in_turns"), [(0, False), (10 * GIB, True)])
+def test_a_build_goes_in_turns_to_leave_room_for_a_download(
+    promised, in_turns, monkeypatch, new_home
+):
+    plan = make_plan(load_recipe("qwen35-122b"))
+    engine = SimpleNamespace(id="new", local_folder="/", uses_containerd_store=False)
+    free = disk.cold_build_bytes(plan, containerd_store=False) + 5 * GIB
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    assert disk.check_disk(plan, engine, promised=promised) == in_turns
+    assert disk.bytes_to_build(plan, engine, promised) + promised <= free

@@ -40,7 +40,7 @@ def disk_needed(plan: Plan, options: BuildOptions, engine: Engine) -> int:
         return 0
     if options.pull_from and (published := publication.find(plan, Registry(options.pull_from))):
         return disk.bytes_to_pull(plan, published.facts.compressed_bytes, engine)
-    return disk.bytes_to_build(plan, engine)
+    return disk.bytes_to_build(plan, engine, options.disk_promised)
 
 
 def tags_for(

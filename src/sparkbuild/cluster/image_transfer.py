@@ -1,7 +1,7 @@
 """Sending an image to nodes. Each gets only the layers that it lacks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,13 @@ SMALL_SHARE = 0.2
 @dataclass(frozen=True)
 class Lack:
     layers_held: int
-    disk_bytes: int  # To receive the rest.
+    unpacked_bytes: int  # Of the rest.
     is_small: bool
+
+    @property
+    def disk_bytes(self) -> int:
+        """Twice, because the engine holds the archive while it unpacks it."""
+        return 2 * self.unpacked_bytes
 
 
 def has_content(peer: Peer, image: layers.NodeImage) -> bool:
@@ -56,8 +61,7 @@ def _lack(source: Peer, layers_held: int) -> Lack:
     sizes = source.node.call(layers.sizes, image["id"]).result()
     lacking = sum(sizes[: len(image["layers"]) - layers_held])
     is_small = layers_held > 0 and lacking <= SMALL_SHARE * sum(sizes)
-    # Twice, because the engine holds the archive while it unpacks it.
-    return Lack(layers_held, 2 * lacking, is_small)
+    return Lack(layers_held, lacking, is_small)
 
 
 def lacking_layers(source: Peer, peers: Sequence[Peer]) -> dict[Peer, Lack]:
@@ -68,6 +72,13 @@ def lacking_layers(source: Peer, peers: Sequence[Peer]) -> dict[Peer, Lack]:
     shared = results(peer.node.call(layers.shared, image["layers"]) for peer in targets)
     lacks = {count: _lack(source, count) for count in set(shared)}
     return {peer: lacks[count] for peer, count in zip(targets, shared, strict=True)}
+
+
+def staged_bytes(source: Peer, lacks: Iterable[Lack]) -> int:
+    """The classic store writes out a whole image before it sends any of it."""
+    if source.facts["engine"]["containerd_store"] or all(lack.is_small for lack in lacks):
+        return 0
+    return _image_of(source)["size"]
 
 
 def _held(target: Peer, bottom: list[str]) -> top_layers.Held:
@@ -129,7 +140,9 @@ def _send_layers(
             routes.append((held[leg.target], route))
         senders.append((source, send, routes))
 
-    with transfer.progress("image", legs, sent) as advance:
+    # Unpacked, so layers that travel compressed arrive sooner than this foretells.
+    total = sum(lacks[leg.target].unpacked_bytes for leg in legs)
+    with transfer.progress("image", legs, sent, total) as advance:
         receiving = []
         for target, port in port_by_target.items():
             receiving.append(target.node.call(streams.receive_image, port))

@@ -134,7 +134,7 @@ def _build(
     network = read_network()
     # A seed's layers lie on the base that it was published with.
     base = buildkit.Base(seed.base_digest, local=True) if seed else found
-    in_turns = not plan.derived and disk.check_disk(plan, engine, seed)
+    in_turns = not plan.derived and disk.check_disk(plan, engine, seed, building.disk_promised)
     is_patched = covers(seed, PATCHED, plan)
     if not plan.derived and not is_patched:  # This downloads the patched projects' wheels.
         verdicts.refuse_conflicts(verdicts.judge(plan, network))

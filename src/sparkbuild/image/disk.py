@@ -88,10 +88,10 @@ def _require(needed: int, action: str, engine: Engine) -> None:
         )
 
 
-def check_disk(plan: Plan, engine: Engine, seed: Seed | None = None) -> bool:
-    """Return whether the build fits only in turns."""
+def check_disk(plan: Plan, engine: Engine, seed: Seed | None = None, promised: int = 0) -> bool:
+    """Return whether the build fits only in turns, beside the bytes `promised` to other work."""
     needed = cold_build_bytes(plan, engine.uses_containerd_store)
-    if _free_bytes(engine) >= needed:  # Asking what is cached takes time.
+    if _free_bytes(engine) - promised >= needed:  # Asking what is cached takes time.
         return False
     cached = (seed.has_wheels and holds(seed, engine)) if seed else _has_big_layers(plan, engine)
     if cached or engine.uses_containerd_store:
@@ -99,17 +99,18 @@ def check_disk(plan: Plan, engine: Engine, seed: Seed | None = None) -> bool:
         return False
     _require(bytes_in_turns(plan), "build", engine)
     terminal.notice(
-        f"With under {terminal.gigabytes(needed)} free, this build goes in turns and keeps no "
-        "second copy of the wheels. A change of pins or kernels will download some again."
+        f"With under {terminal.gigabytes(needed + promised)} free, this build goes in turns and "
+        "keeps no second copy of the wheels. "
+        "A change of pins or kernels will download some again."
     )
     return True
 
 
-def bytes_to_build(plan: Plan, engine: Engine) -> int:
+def bytes_to_build(plan: Plan, engine: Engine, promised: int) -> int:
     if _has_big_layers(plan, engine):
         return DISK_FOR_SMALL_LAYERS
     needed = cold_build_bytes(plan, engine.uses_containerd_store)
-    goes_in_turns = not engine.uses_containerd_store and _free_bytes(engine) < needed
+    goes_in_turns = not engine.uses_containerd_store and _free_bytes(engine) - promised < needed
     return bytes_in_turns(plan) if goes_in_turns else needed
 
 

@@ -115,6 +115,17 @@ def get_image(
         build_image(deployment, building, remember)
 
 
+def _beside_download(building: BuildOptions, survey: Survey) -> BuildOptions:
+    """So that a build leaves the download its room, if they share a disk."""
+    if not (survey.here and survey.downloads):
+        return building
+    disks = survey.here.facts["disks"]
+    if disks["hub"]["device"] != disks["engine"]["device"]:
+        return building
+    missing = sum(listing.missing_bytes for listing in survey.downloads)
+    return replace(building, disk_promised=missing + transfer.SPARE_BYTES)
+
+
 def survey_before_work(
     deployment: Deployment, nodes: Sequence[Node], building: BuildOptions
 ) -> Survey:
@@ -127,7 +138,7 @@ def survey_before_work(
         # The checks, or else the build itself, say what is wrong with the engine or a registry.
         with suppress(SparkbuildError), connect() as engine:
             plan = deployment.image_choice.builds[0]
-            if needed := provision.disk_needed(plan, building, engine):
+            if needed := provision.disk_needed(plan, _beside_download(building, survey), engine):
                 survey.image_bytes[survey.here] = needed
     return survey
 
@@ -185,7 +196,7 @@ class _Preparation:
         if _has_image(deployment, survey, self._building.verify and not deployment.foreign_image):
             return survey
         self._has_worked = True
-        get_image(deployment, survey.here.node, self._building)
+        get_image(deployment, survey.here.node, _beside_download(self._building, survey))
         return self._checked_meanwhile(survey)
 
     def _start_copying_image(self, survey: Survey) -> None:

@@ -207,6 +207,8 @@ def _count_bytes(deployment: Deployment, survey: Survey) -> None:
     if holder := image_source(survey):
         lacks = image_transfer.lacking_layers(holder, survey.peers)
         survey.image_bytes = {peer: lack.disk_bytes for peer, lack in lacks.items()}
+        if holder is survey.here and survey.downloads:  # By itself, a copy makes its own check.
+            survey.image_bytes[holder] = image_transfer.staged_bytes(holder, lacks.values())
     for index in survey.sources:
         _count_asset_bytes(deployment, index, survey)
 
