@@ -121,7 +121,7 @@ def test_doctor_names_locks_that_would_stop_a_download(hub, tmp_path, monkeypatc
     (locks := Path.home() / ".cache/huggingface/hub/.locks").mkdir(parents=True, mode=0o555)
     options = ("--solo", "--json", "-r", recipe(tmp_path))
     checks = json.loads(without_privileges("doctor", *options, expect=3).stdout)["checks"]
-    [fix] = [c["fix"] for c in checks if (c["check"], c["result"]) == ("disk", "failed")]
+    [fix] = [c["fix"] for c in checks if c["result"] == "failed" and "not write" in c["found"]]
     assert fix.endswith(f'sudo chown -R "$USER" {locks}')
 
 
