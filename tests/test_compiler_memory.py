@@ -43,16 +43,12 @@ def test_jobs_follow_memory(cores, gib, jobs, monkeypatch):
     assert ledger.jobs_within(ledger.budget_now(), peaks.CUTLASS_UNIT, cores) == jobs
 
 
-@pytest.mark.parametrize(("gib", "kernels"), [(2, 1), (6.5, 1), (12.7, 4), (100, 8)])
-def test_moe_units_are_as_large_as_fits(gib, kernels):
-    assert split_units.kernels_that_fit(int(gib * GIB)) == kernels
-
-
-def test_the_self_tests_tiles_are_divided(tmp_path):
-    source = ROOT / "patches/flashinfer/sm120-k64-tiles/tested_tiles.cu"
-    kernel = re.compile(r"SPARKBUILD_GEMM.*")
-    found = [kernel.findall(part.read_text()) for part in split_units.parts_of(source, 1, tmp_path)]
-    assert found == [[each] for each in kernel.findall(source.read_text())]
+@pytest.mark.parametrize(
+    ("gib", "cores", "kernels"),
+    [(2, 2, 1), (6.5, 2, 1), (12.7, 2, 4), (20, 2, 4), (20, 1, 8), (100, 2, 8)],
+)
+def test_moe_units_are_as_large_as_keeps_the_cores_busy(gib, cores, kernels):
+    assert split_units.best_unit_size(int(gib * GIB), cores) == kernels
 
 
 def test_a_generated_unit_is_divided_and_loses_no_kernel(tmp_path):

@@ -13,3 +13,4 @@ build:
     - cutlass/sm120-ptr-array-fp8
     - vllm/sm12x-grouped-fp8
     - flashinfer/sm120-k64-tiles
+    - flashinfer/moe-parts

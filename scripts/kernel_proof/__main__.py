@@ -56,7 +56,6 @@ def trials() -> Iterator[Trial]:
     yield Trial("4.5.0, pingpong", "patched-4.5.0", pingpong)
     for version in ("4.9.0", "4.5.0"):
         tree = f"patched-{version}"
-        yield Trial(version, tree, (sources.TILES / "tested_tiles.cu").read_text())
         for form in sources.FORMATS:
             # A tile narrower than a block of scales takes another path.
             narrow = f"{form}, grouped, cooperative, 128, 64, 64, bf16"

@@ -41,6 +41,12 @@ def unit(kernels: list[str]) -> str:
     return f'#include "block_scaled_gemm.cuh"\nnamespace sparkbuild {{\n{lines}}}\n'
 
 
+def apply_patch(name: str, tree: Path) -> None:
+    verdict = patching.apply(read_patch(ROOT / f"patches/{name}.patch"), tree)
+    if verdict.verdict == patching.CONFLICTS:
+        raise SystemExit(f"{name} conflicts with {tree}: {verdict.detail}")
+
+
 def prepare(folder: Path) -> None:
     """Each CUTLASS as `stock-VERSION` and `patched-VERSION`, vLLM's `csrc`, and `flashinfer`."""
     # Only this needs sparkbuild's dependencies, and the GPU's machine may not have them.
@@ -59,19 +65,14 @@ def prepare(folder: Path) -> None:
         index_client.unpack(archive, part, folder / name)
         archive.unlink()
 
-    def patch(name: str, tree: Path) -> None:
-        verdict = patching.apply(read_patch(ROOT / f"patches/{name}.patch"), tree)
-        if verdict.verdict == patching.CONFLICTS:
-            raise SystemExit(f"{name} conflicts with {tree}: {verdict.detail}")
-
     unpack(lock.sources.vllm.model_dump(), lock.sources.vllm.folder, "csrc")
     wheel = lock.wheel("flashinfer-python", "amd64").model_dump()
     for part in ("data/csrc", "data/include", "fused_moe", "jit"):
         unpack(wheel, f"flashinfer/{part}", f"flashinfer/{part}")
-    patch("flashinfer/sm120-k64-tiles", folder)
+    apply_patch("flashinfer/sm120-k64-tiles", folder)
     for version, patches in PATCHES.items():
         source = cutlass_source(version, network)
         unpack(source.model_dump(), source.folder, f"stock-{version}")
         tree = shutil.copytree(folder / f"stock-{version}", folder / f"patched-{version}")
         for name in patches:
-            patch(f"cutlass/{name}", tree)
+            apply_patch(f"cutlass/{name}", tree)

@@ -1,11 +1,13 @@
 """Decides whether sparkbuild's SM12x kernels may serve. Installed as vllm.sparkbuild_gate.
 
-They may only where their self-test has passed. It runs in a process of its own, because a faulty
-kernel can hang or leave its CUDA context unusable. `sparkbuild launch` has it run before the server
-starts; in any other container it runs when it is first needed.
+The FP8 kernel and the K=64 tiles each may only where their own self-test has passed. That runs in a
+process of its own, because a faulty kernel can hang or leave its CUDA context unusable.
+`sparkbuild launch` has it run before the server starts; in any other container it runs when it is
+first needed.
 
-Run as a program, this module repeats the test and prints the verdict. With --remembered, an earlier
-verdict will do, and that answer is quick: torch and vLLM are imported only where they are used.
+Run as a program, this module repeats a test and prints the verdict: of the FP8 kernel, unless an
+argument names the tiles. With --remembered, an earlier verdict will do, and that answer is quick:
+torch and vLLM are imported only where they are used.
 """
 
 import functools
@@ -15,6 +17,7 @@ import logging
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,12 +32,12 @@ IMAGE_RECORDS = Path("/opt/sparkbuild")
 SELF_TEST = [sys.executable, "-m", "sparkbuild_self_test"]
 SELF_TEST_FOLDER = Path(__file__).with_name("sparkbuild")  # From there, it need not import vLLM.
 SECONDS_ALLOWED = 120
-OFF_VARIABLE = "SPARKBUILD_KERNELS_OFF"  # It holds the reason, such as another node's failure.
+FP8, TILES = "fp8-grouped-gemm", "k64-tiles"
+# Each of these holds the reason, such as another node's failure.
+OFF_VARIABLE = "SPARKBUILD_KERNELS_OFF"
+OWN_OFF_VARIABLE = {FP8: "SPARKBUILD_FP8_GROUPED_GEMM_OFF", TILES: "SPARKBUILD_K64_TILES_OFF"}
 K64_VARIABLE = "SPARKBUILD_K64_TILES"  # FlashInfer's list of candidates reads it.
 FROM_BATCH_VARIABLE = "SPARKBUILD_FP8_FROM_BATCH"
-K64_KERNELS = {
-    f"nvfp4_grouped_cooperative_{mn}x64_bf16" for mn in ("128x128", "128x256", "256x128")
-}
 
 Verdict = dict[str, Any]
 
@@ -47,8 +50,8 @@ def _cache_root() -> str:
     return str(envs.VLLM_CACHE_ROOT)
 
 
-def self_test_record() -> Path:
-    """Where the self-test's verdict is kept for this image, these GPUs and this driver."""
+def self_test_record(subject: str = FP8) -> Path:
+    """Where a self-test's verdict is kept for this image, these GPUs and this driver."""
     # NVML, because initialising CUDA here would break the workers that vLLM forks later.
     pynvml.nvmlInit()
     try:
@@ -59,16 +62,16 @@ def self_test_record() -> Path:
         pynvml.nvmlShutdown()
     # NVML lists hidden GPUs too, and the test does not run on those. Ray hides none of just one.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if len(gpus) > 1 else None
-    key = hashlib.sha256(repr((driver, gpus, visible)).encode())
+    key = hashlib.sha256(repr((subject, driver, gpus, visible)).encode())
     for file in filter(Path.is_file, [LIBRARY, *sorted(IMAGE_RECORDS.rglob("*"))]):
         key.update(file.read_bytes())
     return Path(_cache_root(), "sparkbuild", "self-test", f"{key.hexdigest()}.json")
 
 
-def _run_self_test() -> Verdict:
+def _run_self_test(subject: str = FP8) -> Verdict:
     """Without "passed" if it came to no verdict."""
     try:
-        command = [*SELF_TEST, str(LIBRARY)]
+        command = [*SELF_TEST, TILES if subject == TILES else str(LIBRARY)]
         done = subprocess.run(
             command, cwd=SELF_TEST_FOLDER, capture_output=True, text=True, timeout=SECONDS_ALLOWED
         )
@@ -80,24 +83,25 @@ def _run_self_test() -> Verdict:
     return {"unfinished": last_line or f"it ended with status {done.returncode}"}
 
 
-def verdict(again: bool = False) -> Verdict:
+def verdict(subject: str, again: bool = False) -> Verdict:
     """A test that came to no verdict is not remembered, and so runs again at the next start."""
     found = None
     try:
-        record = self_test_record()
+        record = self_test_record(subject)
         record.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(record.with_suffix(".lock")):  # Workers that start together share one run.
             with suppress(FileNotFoundError, ValueError, TypeError):
                 if not again:
                     return dict(json.loads(record.read_bytes()))
             record.unlink(missing_ok=True)
-            if "passed" in (found := _run_self_test()):
+            found = _run_self_test(subject)
+            if "passed" in found:
                 record.write_text(json.dumps(found))
     except OSError:  # With a cache that cannot be written, every start tests afresh.
         pass
     except pynvml.NVMLError as error:
         return {"unfinished": f"the GPU cannot be identified ({error})"}
-    return found or _run_self_test()
+    return found or _run_self_test(subject)
 
 
 def _why_not_passed(found: Verdict) -> str:
@@ -108,11 +112,13 @@ def _why_not_passed(found: Verdict) -> str:
     return f"the self-test has not run to its end: {found.get('unfinished')}"
 
 
-def _obstacle(capability: int) -> str | None:
+def _obstacle(subject: str, capability: int) -> str | None:
+    if reason := os.environ.get(OFF_VARIABLE) or os.environ.get(OWN_OFF_VARIABLE[subject]):
+        return reason
+    if subject == TILES:  # They are in FlashInfer's module, which is compiled for this very GPU.
+        return None
     import torch
 
-    if reason := os.environ.get(OFF_VARIABLE):
-        return reason
     try:
         torch.ops.load_library(str(LIBRARY))
     except OSError as error:
@@ -124,17 +130,19 @@ def _obstacle(capability: int) -> str | None:
 
 # Cached, so that the backend chosen at start-up and the routing of every call agree.
 @functools.cache
-def proven_kernels(capability: int) -> frozenset[str] | None:
-    """The names of the kernels that were tested, or None if ours may not serve."""
+def may_serve(subject: str, capability: int) -> bool:
     if not 120 <= capability < 130:
-        return None
-    if not (obstacle := _obstacle(capability)):
-        if (found := verdict()).get("passed") is True:
-            logger.info("sparkbuild's kernels are on: the self-test passed on this GPU and driver.")
-            return frozenset(found.get("kernels", ()))
+        return False
+    obstacle = _obstacle(subject, capability)
+    if not obstacle:
+        found = verdict(subject)
+        if found.get("passed") is True:
+            logger.info("sparkbuild's kernels are on (%s): the self-test passed here.", subject)
+            return True
         obstacle = _why_not_passed(found)
-    logger.warning("sparkbuild's kernels are off, and the stock ones serve: %s.", obstacle)
-    return None
+    off = "sparkbuild's kernels are off (%s), and the stock ones serve: %s."
+    logger.warning(off, subject, obstacle)
+    return False
 
 
 @functools.cache
@@ -147,7 +155,7 @@ def _capability_here() -> int:
 
 def is_open(capability: int) -> bool:
     """Whether the SM12x FP8 grouped GEMM may serve on a GPU of this capability."""
-    return proven_kernels(capability) is not None
+    return may_serve(FP8, capability)
 
 
 def is_open_here() -> bool:
@@ -161,19 +169,30 @@ def beats_triton(batch: int) -> bool | None:
     return first != "never" and batch >= int(first)
 
 
-def offer_k64_tiles() -> bool:
-    """Tell FlashInfer's compiled module whether to list them, whatever the environment says."""
-    os.environ.pop(K64_VARIABLE, None)
-    if allowed := K64_KERNELS.issubset(proven_kernels(_capability_here()) or ()):
-        os.environ[K64_VARIABLE] = "1"
-    return allowed
+def make_moe_runner(init: Callable[..., Any], *formats: Any) -> Any:
+    """One of FlashInfer's. It lists the K=64 tiles only for the formats that they passed with."""
+    import torch
+
+    os.environ.pop(K64_VARIABLE, None)  # Whatever the environment says.
+    # This may compile the module, which must not count against the self-test's time.
+    without_tiles = init(*formats)
+    activations, weights, output = formats[:3]
+    is_nvfp4 = weights == torch.int64 and activations != torch.float8_e4m3fn
+    if not (is_nvfp4 and output == torch.bfloat16 and may_serve(TILES, _capability_here())):
+        return without_tiles
+    os.environ[K64_VARIABLE] = "1"
+    return init(*formats)
 
 
 def main(*options: str) -> Verdict:
+    subject = TILES if TILES in options else FP8
     if "--remembered" in options:
-        return verdict()
-    obstacle = _obstacle(_capability_here()) if _capability_here() else "there is no GPU"
-    return {"unfinished": obstacle} if obstacle else verdict(again=True)
+        return verdict(subject)
+    if not _capability_here():
+        return {"unfinished": "there is no GPU"}
+    if obstacle := _obstacle(subject, _capability_here()):
+        return {"unfinished": obstacle}
+    return verdict(subject, again=True)
 
 
 if __name__ == "__main__":

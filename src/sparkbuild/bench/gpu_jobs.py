@@ -26,8 +26,7 @@ lazy from sparkbuild.launch import hub
 HEADER = paths.DATA / "patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh"
 SELF_TEST = paths.DATA / "patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test"
 MOUNTS = (
-    f"--volume={paths.PACKAGE}/inside:{own_code.FOLDER}/inside:ro",
-    f"--volume={paths.PACKAGE}/formats:{own_code.FOLDER}/formats:ro",
+    *own_code.CONTAINER_OPTIONS,
     f"--volume={HEADER}:/sparkbuild/{HEADER.name}:ro",
     f"--volume={SELF_TEST}:/sparkbuild/{SELF_TEST.name}:ro",
 )
@@ -146,7 +145,7 @@ def run(
         "arch": deployment.recipe.settings.build.arch,
         "sources": _sources_hash(),
     }
-    options = [*MOUNTS, "--env=PYTHONPATH=/sparkbuild"]
+    options = list(MOUNTS)
     events: dict[str, Any] = {}
     tail: deque[str] = deque(maxlen=5)
     with terminal.Stages() as stages:

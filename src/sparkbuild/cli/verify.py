@@ -85,7 +85,8 @@ def verify(
             raise UsageError("this image has none of our kernels to run", "Leave out --gpu.")
         report = verification.verify(contents, image, engine, only)
     if gpu and report.passed:
-        report = Report(image_id=image.id, checks=[*report.checks, self_test.run_on_gpu(tag)])
+        on_gpu = self_test.run_on_gpu(tag, contents.patches)
+        report = Report(image_id=image.id, checks=[*report.checks, *on_gpu])
     if as_json:
         terminal.result_json({"image": tag, **report.as_json()})
     else:

@@ -9,6 +9,12 @@ from functools import cache
 from sparkbuild import paths
 
 FOLDER = "/sparkbuild/sparkbuild"
+# For a container on this machine to import all of them.
+CONTAINER_OPTIONS = (
+    f"--volume={paths.PACKAGE}/inside:{FOLDER}/inside:ro",
+    f"--volume={paths.PACKAGE}/formats:{FOLDER}/formats:ro",
+    "--env=PYTHONPATH=/sparkbuild",
+)
 # Parsing the files would take longer than the rest of a plan. A test imports each step's files.
 IMPORT = re.compile(r"(?m)^ *from sparkbuild([\w.]*) import (\([^)]*\)|.*)")
 

@@ -72,7 +72,7 @@ def refuse_failures(report: Report, image: str) -> None:
     if not failed:
         return
     remedy = "If a mod changed what a check names, fix it; pin versions under build.packages."
-    if list(failed) == ["gpu"]:
+    if set(failed) <= {"gpu", "gpu-tiles"}:
         remedy = "vLLM will use its stock kernels on this GPU. Please report the output of --json."
     found = "".join(f"\n  {name}: {summary}" for name, summary in failed.items())
     raise VerificationError(f"{image} failed verification: {', '.join(failed)}{found}", remedy)

@@ -7,6 +7,11 @@ from typing import Any
 
 from sparkbuild import paths, process, terminal
 from sparkbuild.errors import PrerequisiteError
+from sparkbuild.formats import layout
+from sparkbuild.formats.checks import OUR_TILES_PATCH
+from sparkbuild.formats.module_names import MOE_NVFP4
+from sparkbuild.formats.rehearsal import FP8_GROUPED_GEMM, K64_TILES
+from sparkbuild.image import own_code
 from sparkbuild.image.plan import kernel_cache_name
 from sparkbuild.image.reports import Check
 from sparkbuild.node import folders
@@ -19,6 +24,12 @@ def on_the_gpu(image: str, options: Sequence[str], *python: str) -> list[str]:
     own = ["--gpus", "all", "--network=none", f"--user={folders.account()['user']}"]
     own += [f"--volume={home}:/home/sparkbuild", "--entrypoint=python3"]
     return ["docker", "run", "--rm", "--pull=never", *own, *options, image, *python]
+
+
+def provide_arguments(modules: Sequence[str]) -> list[str]:
+    """For Python in an image that has its store at /own, and every image's under /others."""
+    places = ["/own/work", "/own/ready", "/others"]
+    return ["-m", "sparkbuild.inside.prebuild", "provide", *places, *modules]
 
 
 def read_verdict(output: str) -> dict[str, Any]:
@@ -37,10 +48,26 @@ def failures(verdict: dict[str, Any]) -> list[str]:
     return found
 
 
-def run_on_gpu(image: str) -> Check:
-    """The new verdict is then the one in force."""
-    terminal.notice("Running the kernels on the GPU.")
-    _, output = process.capture(on_the_gpu(image, [], "-m", "vllm.sparkbuild_gate"))
+def _with_tiles_module(image: str) -> list[str]:
+    """Have the MoE module ready where a launch looks for it. Return the options that mount it."""
+    terminal.notice("Preparing the part of FlashInfer's MoE module that has the K=64 tiles.")
+    stores = folders.cached_files() / folders.MODULES
+    own = stores / kernel_cache_name(image)
+    (own / "ready").mkdir(parents=True, exist_ok=True)
+    options = [*own_code.CONTAINER_OPTIONS, f"--volume={own}:/own", f"--volume={stores}:/others:ro"]
+    providing = provide_arguments([MOE_NVFP4])
+    status, output = process.capture(on_the_gpu(image, options, *providing))
+    if status:
+        raise PrerequisiteError(
+            f"FlashInfer's MoE module did not compile: {' '.join(output[-500:].split())}",
+            "Finished units are kept. 'sparkbuild doctor' checks the GPU and its runtime.",
+        )
+    return [f"--volume={own}/ready:{layout.PREBUILT}:ro"]
+
+
+def _test(name: str, image: str, options: Sequence[str], subject: str) -> Check:
+    command = on_the_gpu(image, options, "-m", "vllm.sparkbuild_gate", subject)
+    _, output = process.capture(command)
     verdict = read_verdict(output)
     if "passed" not in verdict:
         message = f"the self-test could not run: {verdict['unfinished']}"
@@ -54,4 +81,17 @@ def run_on_gpu(image: str) -> Check:
             f"{len(kernels)} configurations are right in {verdict['cases']} cases on the "
             f"{verdict['gpu']}, within a relative error of {worst:.4f}"
         )
-    return Check(name="gpu", passed=verdict["passed"], summary=summary, facts=verdict)
+    return Check(name=name, passed=verdict["passed"], summary=summary, facts=verdict)
+
+
+def run_on_gpu(image: str, patches: Sequence[str]) -> list[Check]:
+    """The new verdicts are then the ones in force."""
+    terminal.notice("Running the FP8 kernel on the GPU.")
+    checks = [_test("gpu", image, [], FP8_GROUPED_GEMM)]
+    # An image of release 0.1 has a copy of the tiles, which that test has run too.
+    has_copy = any(name.startswith("nvfp4") for name in checks[0].facts["kernels"])
+    if OUR_TILES_PATCH in patches and not has_copy:
+        mount = _with_tiles_module(image)
+        terminal.notice("Running a MoE layer with the K=64 tiles on the GPU.")
+        checks.append(_test("gpu-tiles", image, mount, K64_TILES))
+    return checks

@@ -8,10 +8,8 @@ import sys
 from pathlib import Path
 
 from sparkbuild.formats.layout import OVERLAY, SITE, capabilities, triplet
-from sparkbuild.inside import ledger
 from sparkbuild.inside.jobs import compile_all, run
-from sparkbuild.inside.peaks import CUTLASS_UNIT, TESTED_TILES
-from sparkbuild.inside.split_units import lists_kernels, parts_of
+from sparkbuild.inside.peaks import CUTLASS_UNIT
 
 # The Dockerfile mounts these.
 TOOLKIT = Path("/native/cuda")
@@ -65,29 +63,14 @@ def _cuda(site: Path, folder: str) -> list[Path]:
     return list(site.glob(f"nvidia/cu[0-9]*/{folder}"))
 
 
-def _units(source: Path, number: int) -> tuple[list[Path], int]:
-    """What to compile for a source, and the peak of each."""
-    if not lists_kernels(source):
-        return [source], CUTLASS_UNIT
-    if ledger.budget_now() >= TESTED_TILES + CUTLASS_UNIT:  # It can run beside the FP8 kernels.
-        return [source], TESTED_TILES
-    return parts_of(source, 1, Path(f"/tmp/parts-{number}")), CUTLASS_UNIT
-
-
 def main(architecture: str, arch: str, *files: str) -> None:
     sources = [Path(name) for name in files if name.endswith(".cu")]
     compiler = f"{triplet(architecture)}-g++"
     objects: list[str] = []
     commands = []
     for number, source in enumerate(sources):
-        units, peak = _units(source, number)
-        for unit in units:
-            output = f"/tmp/{len(objects)}.o"
-            objects.append(output)
-            command = compile_command(compiler, arch, str(unit), output)
-            if unit != source:  # A part is not beside the source's headers.
-                command.append(f"-I{source.parent}")
-            commands.append((command, peak))
+        objects.append(f"/tmp/{number}.o")
+        commands.append((compile_command(compiler, arch, str(source), objects[-1]), CUTLASS_UNIT))
     compile_all(commands)
     run(link_command(compiler, objects))
 

@@ -2,9 +2,10 @@
 
 import importlib
 import os
+from importlib.util import find_spec
 from typing import Any
 
-from sparkbuild.formats.module_names import ATTENTION, GENERATORS
+from sparkbuild.formats.module_names import ATTENTION, GENERATORS, MOE, MOE_PARTS
 
 
 def choose_gpu(capability: int) -> None:
@@ -14,6 +15,12 @@ def choose_gpu(capability: int) -> None:
 
 
 def spec_of(name: str) -> Any:
+    if name in MOE_PARTS:
+        if not find_spec("flashinfer.jit.sparkbuild_moe"):  # The recipe lacks that patch.
+            return spec_of(MOE)
+        from flashinfer.jit import sparkbuild_moe
+
+        return sparkbuild_moe.part_spec(name.removeprefix("moe-"))
     if name in GENERATORS:
         module, _, function = GENERATORS[name].partition(".")
         generate = getattr(importlib.import_module(f"flashinfer.jit.{module}"), function)

@@ -3,7 +3,6 @@
 from sparkbuild.formats.memory_sizes import GIB
 
 CUTLASS_UNIT = 6 * GIB  # Also for the units that have not been measured.
-TESTED_TILES = int(7.5 * GIB)  # The self-test's three kernels, as one unit.
 IMPORTING_FLASHINFER = GIB
 
 

@@ -17,11 +17,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import TypedDict
 
-from sparkbuild.formats.layout import PREBUILT, SITE
+from sparkbuild.formats.layout import PREBUILT, RECORDS, SITE, capabilities
+from sparkbuild.formats.module_names import MOE, MOE_PARTS
 from sparkbuild.inside import ledger, peaks
-from sparkbuild.inside.jobs import empty_driver, ninja
+from sparkbuild.inside.jobs import empty_driver, ninja, processors
 from sparkbuild.inside.module_specs import choose_gpu, spec_of
-from sparkbuild.inside.split_units import has_moe_kernels, kernels_that_fit, parts_of
+from sparkbuild.inside.split_units import best_unit_size, has_moe_kernels, parts_of
 
 TOOLS = ("apache-tvm-ffi", "nvidia-cuda-nvcc")
 
@@ -70,7 +71,7 @@ def _keep(name: str, record: Record, source: Path, store: Path) -> None:
 def describe(work: str, capability: str, *names: str) -> None:
     """Have FlashInfer write the sources and ninja files. Any machine can then compile them."""
     with ledger.claim(peaks.IMPORTING_FLASHINFER) as claim:
-        _describe(work, capability, names, kernels_that_fit(claim.budget))
+        _describe(work, capability, names, best_unit_size(claim.budget, processors()))
 
 
 def _describe(work: str, capability: str, names: Sequence[str], moe_kernels: int) -> None:
@@ -91,8 +92,11 @@ def _describe(work: str, capability: str, names: Sequence[str], moe_kernels: int
         rules = spec.ninja_path.read_text()  # ccache knows only this option's short name.
         spec.ninja_path.write_text(rules.replace("--generate-dependencies-with-compile", "-MD"))
         record = Record(library=spec.name, tree=tree_hash(), capability=int(capability))
+        first = large
+        if large and len(large) >= len(spec.sources) / 3:  # The few others can share their turn.
+            first = spec.sources
         # To ninja, SOURCE^ is what is made from that source.
-        targets = [f"{unit.resolve()}^" for unit in large]
+        targets = [f"{unit.resolve()}^" for unit in first]
         peak = peaks.of_moe_unit(moe_kernels)
         jobs.append([name, record, str(spec.ninja_path.parent), targets, peak])
     Path(work, "jobs.json").write_text(json.dumps(jobs))
@@ -109,19 +113,32 @@ def compile_described(work: str, store: str) -> None:
         _keep(name, record, library_in(Path(folder).parent, record), Path(store))
 
 
-def provide(work: str, store: str, others: str, capability: str, *names: str) -> None:
+def _usable(name: str, store: Path, capability: int) -> Record | None:
+    stored = records(store)
+    # The whole MoE module does for any of its parts.
+    for candidate in [name, MOE] if name in MOE_PARTS else [name]:
+        record = stored.get(candidate)
+        is_ours = record and (record["tree"], record["capability"]) == (tree_hash(), capability)
+        if record and is_ours and library_in(store, record).is_file():
+            return record
+    return None
+
+
+def provide(work: str, store: str, others: str, *names: str) -> None:
     """Fill `store`: from the image, from another image with the same tree, or by compiling."""
+    recipe = json.loads((RECORDS / "recipe.json").read_bytes())
+    capability = capabilities(recipe["build"]["arch"])[0]
     turn = os.open(store, os.O_RDONLY)
     fcntl.flock(turn, fcntl.LOCK_EX)  # Another launch may be at it.
     missing = set(names) - set(records(Path(store)))
     for source in (PREBUILT, *sorted(Path(others).glob("*/ready"))):
-        for name, record in records(source).items():
-            same = (record["tree"], record["capability"]) == (tree_hash(), int(capability))
-            if same and name in missing and library_in(source, record).is_file():
+        for name in sorted(missing):
+            record = _usable(name, source, capability)
+            if record:
                 _keep(name, record, library_in(source, record), Path(store))
                 missing.remove(name)
     if missing:
-        describe(work, capability, *sorted(missing))
+        describe(work, str(capability), *sorted(missing))
         compile_described(work, store)
         shutil.rmtree(work)  # Until now, it let an interrupted compile go on.
 

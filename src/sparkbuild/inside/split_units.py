@@ -1,31 +1,30 @@
-"""Dividing units that list several kernels, where those do not fit in memory together.
-
-Much of a unit's time is the same for any number of kernels, so parts are as large as they can be.
-"""
+"""Dividing the MoE module's units, so that more of them fit in memory together."""
 
 import re
 from pathlib import Path
 
+from sparkbuild.inside.ledger import jobs_within
 from sparkbuild.inside.peaks import of_moe_unit
 
-MOE_KERNEL = r"(?:#if .*\n)?\s*INSTANTIATE_TMA_WARP\w+\([^;]*;\n(?:#endif\n)?"
-OUR_KERNEL = r"SPARKBUILD_GEMM\(.*\)\n"
-KERNEL = re.compile(rf"(?m)^(?:{MOE_KERNEL}|{OUR_KERNEL})")
+KERNEL = re.compile(r"(?m)^(?:#if .*\n)?\s*INSTANTIATE_TMA_WARP\w+\([^;]*;\n(?:#endif\n)?")
+UNIT_SIZES = (8, 4, 2, 1)
+# Reading the headers takes as long as this many kernels, in a unit of any size.
+COST_OF_A_UNIT = 3
 
 
-def kernels_that_fit(budget: int) -> int:
-    for count in (8, 4, 2):
-        if of_moe_unit(count) <= budget:
-            return count
-    return 1
+def best_unit_size(budget: int, processors: int) -> int:
+    """How many kernels in a unit get the most of them compiled in a given time."""
 
+    def kernels_per_turn(size: int) -> float:
+        compilers = jobs_within(budget, of_moe_unit(size), processors)
+        return compilers * size / (COST_OF_A_UNIT + size)
 
-def lists_kernels(source: Path) -> bool:
-    return bool(KERNEL.search(source.read_text(errors="replace")))
+    fitting = [size for size in UNIT_SIZES if of_moe_unit(size) <= budget]
+    return max(fitting, key=kernels_per_turn, default=1)
 
 
 def has_moe_kernels(source: Path) -> bool:
-    return source.name.endswith(".generated.cu") and lists_kernels(source)
+    return source.name.endswith(".generated.cu") and bool(KERNEL.search(source.read_text()))
 
 
 def parts_of(source: Path, most: int, folder: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from sparkbuild.errors import UsageError
 from sparkbuild.formats import layout
 from sparkbuild.image import own_code
 from sparkbuild.image.plan import fingerprint, kernel_cache_name
+from sparkbuild.image.self_test import provide_arguments
 from sparkbuild.launch import environment, load_peak, mounts
 from sparkbuild.launch.deployment import Deployment
 from sparkbuild.launch.environment import HOME, NOT_FOR_WORKERS, RUNTIME, VLLM_CONFIG
@@ -92,14 +93,12 @@ def module_store(deployment: Deployment) -> str:
 def plan_compile(deployment: Deployment, account: Account) -> Run:
     options, files = as_its_user(account)
     store = PurePosixPath(account["cache"], "files", module_store(deployment))
-    capability = layout.capabilities(deployment.recipe.settings.build.arch)[0]
     argv = offline_job() + options
     argv += ["-e", "SPARKBUILD_BIND_ADDRESS=127.0.0.1"]
     argv += volume(str(store.parent), "/own")
     argv += volume(str(store.parents[1]), "/others", ":ro")  # Every image's modules.
     argv += supervised(deployment.image)
-    argv += ["--", "python3", "-m", "sparkbuild.inside.prebuild", "provide"]
-    argv += ["/own/work", "/own/ready", "/others", str(capability), *deployment.modules]
+    argv += ["--", "python3", *provide_arguments(deployment.modules)]
     return Run(argv, [str(store)], files)
 
 
@@ -118,17 +117,25 @@ def assignments(variables: Mapping[str, str]) -> list[str]:
     return options
 
 
-def plan_self_test(deployment: Deployment, site: Site) -> Run:
+def _module_mount(deployment: Deployment, account: Account) -> list[str]:
+    if not deployment.modules:
+        return []
+    store = f"{account['cache']}/files/{module_store(deployment)}"
+    return volume(store, str(layout.PREBUILT), ":ro")
+
+
+def plan_self_test(deployment: Deployment, site: Site, subject: str) -> Run:
     """With the server's variables and mounts, so that the verdict is where the server looks."""
     options, files = as_its_user(site.account)
     home = _home(deployment, site)
     argv = offline_job()
     argv += ["--gpus", "all", *options]
     argv += volume(home, HOME)
+    argv += _module_mount(deployment, site.account)
     argv += mounts.users_own(deployment, site)
     argv += assignments(environment.variables(deployment, LOOPBACK, rank=0))
     argv += supervised(deployment.image)
-    argv += ["--", "python3", "-P", str(GATE), "--remembered"]
+    argv += ["--", "python3", "-P", str(GATE), "--remembered", subject]
     return Run(argv, [home], files)
 
 
@@ -183,7 +190,6 @@ def plan_run(
     account = site.account
     secrets = secret_names(deployment, rank, has_token)
     user_options, files = as_its_user(account, _server_files(deployment))
-    store = f"{account['cache']}/files/{module_store(deployment)}"
     home = _home(deployment, site)
     details = _details(deployment, sites, rank, secrets, launch)
 
@@ -202,8 +208,7 @@ def plan_run(
         argv += LIMITS
     argv += ["--log-driver", "json-file", "--log-opt", "max-size=200m", "--log-opt", "max-file=3"]
     argv += volume(home, HOME)
-    if deployment.modules:
-        argv += volume(store, str(layout.PREBUILT), ":ro")
+    argv += _module_mount(deployment, account)
     argv += mounts.models(deployment, site)
     argv += mounts.users_own(deployment, site)
     argv += assignments(environment.variables(deployment, site.link, rank))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from sparkbuild import terminal
 from sparkbuild.errors import PrerequisiteError
+from sparkbuild.formats import module_names
 from sparkbuild.launch import context, memory
 from sparkbuild.launch.arguments import Settings
 from sparkbuild.launch.assets import Asset, hub_is_switched_off
@@ -80,12 +81,12 @@ class Deployment:
             return []
         listed = set(self.recipe.settings.build.modules)
         if self.rehearsal is None:
-            return sorted(listed)
+            return module_names.needed(listed)
         # A shipped list is for its own model and flags. The user's own list always holds.
         is_ours = catalog.is_shipped(self.recipe.tree.nearest("build", "modules").file)
         if is_ours and not self.rehearsal.untried:
             return sorted(self.rehearsal.modules)
-        return sorted(listed.union(self.rehearsal.modules))
+        return module_names.needed([*listed, *self.rehearsal.modules])
 
     @property
     def has_key(self) -> bool:

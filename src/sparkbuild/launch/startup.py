@@ -114,8 +114,9 @@ def started(deployment: Deployment, survey: Survey) -> Iterator[Server]:
     _remove_earlier_containers(deployment.name, survey.peers)
     _drop_page_caches(deployment, survey.peers)
 
-    self_tests = self_test.run(deployment, survey.peers, sites)
-    deployment = self_test.with_one_verdict(deployment, self_tests)
+    outcomes = self_test.run(deployment, survey.peers, sites)
+    deployment = self_test.with_one_verdict(deployment, outcomes)
+    self_tests = self_test.by_host(outcomes)
 
     members = _start(deployment, survey.peers, sites, launch)
     server = Server(deployment, members, kept_logs.folder_for(deployment.name, launch), self_tests)

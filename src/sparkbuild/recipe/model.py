@@ -11,7 +11,7 @@ from pydantic.json_schema import WithJsonSchema
 from pydantic_core import PydanticCustomError
 
 from sparkbuild.errors import UsageError, did_you_mean
-from sparkbuild.formats.module_names import ATTENTION, GENERATORS
+from sparkbuild.formats.module_names import ATTENTION, GENERATORS, MOE_PARTS, needed
 from sparkbuild.recipe.origins import SHAPES, Origin, origin_from, pull_request_from
 from sparkbuild.recipe.packages import read_packages, spelt_key, spelt_value
 
@@ -74,9 +74,9 @@ def _arch(value: object) -> object:
 
 
 def _module(name: str) -> str:
-    if name in GENERATORS or ATTENTION.fullmatch(name):
+    if name in GENERATORS or name in MOE_PARTS or ATTENTION.fullmatch(name):
         return name
-    known = [*GENERATORS, "attention-128", "attention-256-fp8", "attention-256-fp8-window"]
+    known = [*GENERATORS, *MOE_PARTS, "attention-128", "attention-256-fp8", "attention-256-fp8-window"]
     raise mistake(f"{name} is not a module that can be compiled ahead", did_you_mean(name, known))
 
 
@@ -193,7 +193,7 @@ class Build(Pins):
 
     @property
     def baked(self) -> list[str]:
-        return sorted(set(self.modules)) if self.prebuild else []
+        return needed(self.modules) if self.prebuild else []
 
     @property
     def pins(self) -> Pins:

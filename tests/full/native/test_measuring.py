@@ -138,5 +138,5 @@ gemms.units = lambda every=gemms.units(): {"mxfp8_dense": every["mxfp8_dense_128
 names = [name for name, _ in gemms.block_scaled.kernels(str(library))]
 print(sum(hasattr(ctypes.CDLL(library), name + "_timed") for name in names))
 """
-    options = (*gpu_jobs.MOUNTS, "--env=PYTHONPATH=/sparkbuild", f"--env=SCRIPT={script}")
+    options = (*gpu_jobs.MOUNTS, f"--env=SCRIPT={script}")
     assert in_image(built["image"], 'python -c "$SCRIPT"', *options).endswith("\n2")

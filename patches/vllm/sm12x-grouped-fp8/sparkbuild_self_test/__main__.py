@@ -1,56 +1,26 @@
-"""sparkbuild_self_test LIBRARY: print a verdict as JSON, or exit with why there can be none."""
+"""sparkbuild_self_test SUBJECT: print a verdict as JSON, or exit with why there can be none.
+
+SUBJECT is a library of our kernels, or k64-tiles for those in FlashInfer's MoE module.
+"""
 
 import json
 import sys
-import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
 
 import torch
 
-from . import block_scaled, fp8
-from .cases import CASES, TOLERANCE, Case
+from . import block_scaled, cases, fp8, moe_layer, moe_tactics
+from .results import verdict_on
 
 
-@dataclass
-class Result:
-    error: float = 0  # The largest over the cases.
-    worst_element: float = 0
-    failures: list[str] = field(default_factory=list)
-
-    def add(self, case: Case, run: Callable[[Case], tuple[float, float]]) -> None:
-        try:
-            error, worst = run(case)
-        except (ArithmeticError, RuntimeError) as failure:
-            if "out of memory" in str(failure):
-                sys.exit("the GPU has no memory to spare")
-            self.failures.append(f"{case.name}: {str(failure).splitlines()[0]}")
-            return
-        self.error, self.worst_element = max(self.error, error), max(self.worst_element, worst)
-        if worst > TOLERANCE:
-            self.failures.append(f"{case.name}: off by {error:.0%}")
-
-
-def main(library: str) -> None:
+def main(subject: str) -> None:
     if not torch.cuda.is_available():
         sys.exit("CUDA finds no GPU")
-    start = time.monotonic()
     torch.set_num_threads(4)
-    kernels = dict([*fp8.kernels(library), *block_scaled.kernels(library)])
-    results = {name: Result() for name in kernels}
-    torch.zeros(1, device="cuda")  # If even this fails, it is no verdict on our kernels.
-    for device in range(torch.cuda.device_count()):
-        torch.cuda.set_device(device)
-        for case in CASES:
-            for name, run in kernels.items():
-                results[name].add(case, run)
-    verdict = {
-        "passed": bool(results) and not any(result.failures for result in results.values()),
-        "gpu": torch.cuda.get_device_name(),
-        "cases": len(CASES),
-        "seconds": round(time.monotonic() - start, 1),
-        "kernels": {name: asdict(result) for name, result in results.items()},
-    }
+    if subject == "k64-tiles":
+        verdict = verdict_on(moe_tactics.kernels(), moe_layer.CASES, moe_layer.TOLERANCE)
+    else:
+        kernels = dict([*fp8.kernels(subject), *block_scaled.kernels(subject)])
+        verdict = verdict_on(kernels, cases.CASES, cases.TOLERANCE)
     print(json.dumps(verdict))
 
 

@@ -31,7 +31,7 @@ class Problem:
     reference: torch.Tensor
 
 
-def _blocked(scales: torch.Tensor) -> torch.Tensor:
+def blocked(scales: torch.Tensor) -> torch.Tensor:
     """Into blocks of 128 rows by 4 scales, in which row r starts at 16 (r % 32) + 4 (r // 32)."""
     rows, columns = scales.shape
     padded = torch.nn.functional.pad(scales, (0, -columns % 4, 0, -rows % 128))
@@ -55,7 +55,7 @@ def _operand(form: str, rows: int, k: int, random: torch.Generator) -> tuple[tor
     factors = (
         scales.view(torch.float8_e4m3fn).float() if form == "nvfp4" else 2 ** (scales.float() - 127)
     )
-    return data, _blocked(scales), values * factors.repeat_interleave(FORMATS[form], 1)
+    return data, blocked(scales), values * factors.repeat_interleave(FORMATS[form], 1)
 
 
 @functools.lru_cache(len(FORMATS))

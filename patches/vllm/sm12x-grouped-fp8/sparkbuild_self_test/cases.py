@@ -1,4 +1,4 @@
-"""The problems that every kernel must get right, and how its output is judged."""
+"""The problems that every GEMM must get right, and how its output is judged."""
 
 from dataclasses import dataclass
 

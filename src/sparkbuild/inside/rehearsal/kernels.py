@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from sparkbuild.formats.module_names import ATTENTION, GENERATORS
+from sparkbuild.formats.module_names import ATTENTION, GENERATORS, MOE, MOE_PARTS
 from sparkbuild.formats.rehearsal import FP8_GROUPED_GEMM, K64_TILES
 from sparkbuild.inside import module_specs
 from sparkbuild.inside.rehearsal import dry_run, tensors
 from sparkbuild.inside.rehearsal.gpu import always, nothing
 
-K64_VARIABLE = "SPARKBUILD_K64_TILES"  # Our patch sets it as it loads the MoE module.
+K64_VARIABLE = "SPARKBUILD_K64_TILES"  # Our patch sets it before it makes a MoE runner.
 PACKED_FP4 = (torch.uint8, torch.int64)  # As FlashInfer's MoE is given activations and weights.
 FP4_BY_FP4 = "nvfp4 x nvfp4"
+WITH_TILES = "the K=64 tiles"
 
 # The functions that were called in each module, by FlashInfer's name for the module.
 loaded: dict[str, set[str]] = defaultdict(set)
@@ -56,6 +57,8 @@ class Uncompiled:
         if activations in PACKED_FP4 and weights in PACKED_FP4:
             inputs = FP4_BY_FP4
         self._called.add(f"{inputs} to {_number_format(output)}")
+        if inputs == FP4_BY_FP4 and os.environ.get(K64_VARIABLE):
+            self._called.add(WITH_TILES)
         return Uncompiled(set())
 
 
@@ -107,13 +110,14 @@ def _by_recipe_name() -> tuple[dict[str, list[str]], list[str]]:
     left = dict(loaded)
     named = {}
     # The MoE module comes last, as describing it takes a while.
-    for name in sorted(GENERATORS, key=lambda name: name == "moe"):
+    quick = [name for name in GENERATORS if name != MOE]
+    for name in [*quick, MOE, *MOE_PARTS]:
         if not left:
             break
         with suppress(AttributeError):  # An older FlashInfer lacks some.
             called = left.pop(module_specs.spec_of(name).name, None)
             if called is not None:
-                named[name] = sorted(called)
+                named[name] = sorted(called - {WITH_TILES})
     # A module of CuTe DSL has each of its kernels after a slash.
     return named, sorted({name.partition("/")[0] for name in left})
 
@@ -133,7 +137,6 @@ def describe(worker: Any) -> dict[str, Any]:
     ours = []
     if "_sparkbuild::grouped_fp8_mm" in tensors.called:
         ours.append(FP8_GROUPED_GEMM)
-    multiplies_fp4 = any(kernel.startswith(FP4_BY_FP4) for kernel in modules.get("moe", ()))
-    if multiplies_fp4 and os.environ.get(K64_VARIABLE):
+    if any(WITH_TILES in called for called in loaded.values()):
         ours.append(K64_TILES)
     return {"modules": modules, "other_modules": others, "our_kernels": ours, "untried": untried}

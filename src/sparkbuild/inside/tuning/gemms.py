@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from sparkbuild_self_test import block_scaled
-from sparkbuild_self_test.__main__ import Result
+from sparkbuild_self_test.results import Result
 from sparkbuild_self_test.cases import CASES
 
 from sparkbuild.formats.layout import INSTALLED_TREES, SITE

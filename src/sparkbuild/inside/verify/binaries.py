@@ -6,15 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sparkbuild.formats import drivers, fatbin, patching
-from sparkbuild.formats.checks import OUR_KERNEL_PATCH, OUR_TILES_PATCH
+from sparkbuild.formats.checks import OUR_KERNEL_PATCH
 from sparkbuild.formats.layout import OLDER_UNITS, OVERLAY, SITE
 from sparkbuild.formats.patchfile import VLLM_SOURCE, parts
 from sparkbuild.formats.tree_hash import record_of
 from sparkbuild.inside.verify import image
 from sparkbuild.inside.verify.image import Found, require, require_none
 
-# bf16 and fp16, each plain and swapped; and the self-test's copy of each tile.
-OUR_GEMMS = {OUR_KERNEL_PATCH: 4, OUR_TILES_PATCH: 3}
+OUR_GEMMS = 4  # bf16 and fp16, each plain and swapped.
 # vLLM cannot serve on a GPU for which these have nothing.
 ESSENTIAL = ("torch/lib/libtorch_cuda.so", *image.VLLM_LIBRARIES)
 # vLLM compiles these for Ampere or Ada on every GPU.
@@ -56,7 +55,7 @@ def kernels() -> Found:
     listing = image.run("cuobjdump", "--all-fatbin", OVERLAY)
     targets = sorted(set(re.findall(r"arch = (\S+)", listing)))
     counts = sorted(_tensor_core_counts().values(), reverse=True)
-    expected = sum(gemms for patch, gemms in OUR_GEMMS.items() if image.has_patch(patch))
+    expected = OUR_GEMMS if image.has_patch(OUR_KERNEL_PATCH) else 0
 
     faults = []
     if targets != [arch]:

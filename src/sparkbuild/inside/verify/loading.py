@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import shutil
 from typing import Any
 
 from packaging.version import Version
@@ -69,7 +70,9 @@ def _routed_op() -> str:
 def _answers(gate: Any) -> dict[int, bool]:
     from vllm import _custom_ops
 
-    gate.proven_kernels.cache_clear()
+    for each in vars(gate).values():
+        if hasattr(each, "cache_clear"):
+            each.cache_clear()
     return {each: _custom_ops.cutlass_group_gemm_supported(each) for each in CAPABILITIES}
 
 
@@ -82,29 +85,89 @@ def _w4a8_follows_the_gate() -> bool:
     return bool(CutlassExpertsW4A8Fp8._supports_current_device())
 
 
+def _offers_tiles(gate: Any, output: str = "bfloat16") -> bool:
+    """Whether FlashInfer's runner for NVFP4 would list the K=64 tiles."""
+    import torch
+
+    os.environ[gate.K64_VARIABLE] = "inherited"
+    if _is_of_release_0_1(gate):
+        gate.offer_k64_tiles()
+        return gate.K64_VARIABLE in os.environ
+
+    def lists_them(*_: object) -> bool:
+        return gate.K64_VARIABLE in os.environ
+
+    return bool(gate.make_moe_runner(lists_them, torch.uint8, torch.int64, getattr(torch, output)))
+
+
+def _is_of_release_0_1(gate: Any) -> bool:
+    """Its images, which can still be pulled, have one verdict for all of our kernels."""
+    return not hasattr(gate, "TILES")
+
+
+def _answer_with(gate: Any, fp8: bool | None, tiles: bool | None) -> None:
+    """The real self-tests need a GPU, so a command stands in. With None, it has no verdict."""
+    names = getattr(gate, "K64_KERNELS", ()) if image.has_patch(OUR_TILES_PATCH) else ()
+    kernels: Any = {name: {"failures": []} for name in names}
+    answers = [
+        "" if passed is None else json.dumps({"passed": passed, "kernels": kernels})
+        for passed in (fp8, tiles)
+    ]
+    script = 'if [ "$2" = k64-tiles ]; then echo "$1"; else echo "$0"; fi'
+    gate.SELF_TEST = ["sh", "-c", script, *answers]
+
+
+def _forget_verdicts(gate: Any) -> None:
+    shutil.rmtree(gate.self_test_record().parent, ignore_errors=True)
+
+
+def _faults_of_own_verdicts(gate: Any) -> list[str]:
+    """Each of the two follows its own test, and its own switch."""
+    faults = []
+
+    def expect(situation: str, fp8: bool, tiles: bool) -> None:
+        if _answers(gate)[image.capability()] != fp8:
+            faults.append(f"the FP8 kernel is {'shut' if fp8 else 'open'} {situation}")
+        if _offers_tiles(gate) != tiles:
+            faults.append(f"the K=64 tiles are {'withheld' if tiles else 'offered'} {situation}")
+
+    for fp8, tiles in ((True, False), (False, True)):
+        _forget_verdicts(gate)
+        _answer_with(gate, fp8, tiles)
+        expect(f"when only the {'FP8 kernel' if fp8 else 'tiles'} passed", fp8, tiles)
+    _forget_verdicts(gate)
+    _answer_with(gate, True, True)
+    for subject, variable in gate.OWN_OFF_VARIABLE.items():
+        os.environ[variable] = "another node's self-test failed"
+        expect(f"with {variable}", subject != gate.FP8, subject != gate.TILES)
+        del os.environ[variable]
+    _answers(gate)
+    if _offers_tiles(gate, output="float16"):
+        faults.append("the K=64 tiles are offered for fp16, with which they are not tested")
+    return faults
+
+
+def _flashinfer_asks_the_gate() -> bool:
+    core = SITE / "flashinfer/fused_moe/core.py"
+    return "sparkbuild_gate." in core.read_text()
+
+
 def gate() -> Found:
     from vllm import sparkbuild_gate
     from vllm.model_executor.layers.quantization.utils import w8a8_utils
-    from vllm.sparkbuild.sparkbuild_self_test import block_scaled, fp8
+    from vllm.sparkbuild.sparkbuild_self_test import fp8
 
     found = {}
     faults = []
     served = capabilities(image.build()["arch"])
-    compiled = ctypes.CDLL(str(OVERLAY))
-    tiles = [name for name in sparkbuild_gate.K64_KERNELS if hasattr(compiled, name)]
     has_tiles = image.has_patch(OUR_TILES_PATCH)
-    require(bool(tiles) == has_tiles, "the self-test's K=64 kernels do not match the recipe")
-    tested = dict([*fp8.kernels(str(OVERLAY)), *block_scaled.kernels(str(OVERLAY))])
-    require(set(tested) > set(tiles), "the self-test does not find all of our kernels")
+    require(dict(fp8.kernels(str(OVERLAY))), "the self-test does not find our FP8 kernels")
+    require(not has_tiles or _flashinfer_asks_the_gate(), "FlashInfer does not ask for the tiles")
 
-    def expect(situation: str, self_test_passes: bool | None = None, opens: bool = False) -> None:
-        """The real self-test needs a GPU, so a command stands in for its answer."""
-        answer: Any = {
-            "passed": self_test_passes,
-            "kernels": {name: {"failures": []} for name in tiles},
-        }
-        answering = ["sh", "-c", 'echo "$0"', json.dumps(answer)]
-        sparkbuild_gate.SELF_TEST = ["false"] if self_test_passes is None else answering
+    def expect(
+        situation: str, self_test_passes: bool | None = None, opens: bool = False, tiles: bool = True
+    ) -> None:
+        _answer_with(sparkbuild_gate, self_test_passes, self_test_passes)
         answers = _answers(sparkbuild_gate)
         found[situation] = answers
         for capability, is_open in answers.items():
@@ -116,28 +179,27 @@ def gate() -> Found:
         expected_op = OUR_OP if opens else "_C::cutlass_moe_mm"
         if op != expected_op:
             faults.append(f"cutlass_moe_mm calls {op} {situation}")
-        os.environ[sparkbuild_gate.K64_VARIABLE] = "inherited"
-        sparkbuild_gate.offer_k64_tiles()
-        are_offered = sparkbuild_gate.K64_VARIABLE in os.environ
-        if are_offered != (opens and has_tiles):
+        if tiles and has_tiles and _offers_tiles(sparkbuild_gate) != opens:
             faults.append(f"the K=64 tiles are {'withheld' if opens else 'offered'} {situation}")
 
     expect("with no self-test")
     expect("after a failed self-test", self_test_passes=False)
     expect("while a failure is remembered", self_test_passes=True)
-    sparkbuild_gate.self_test_record().unlink(missing_ok=True)
+    _forget_verdicts(sparkbuild_gate)
     expect("after a passed self-test", self_test_passes=True, opens=True)
     expect("while a pass is remembered", opens=True)
     if off := getattr(sparkbuild_gate, "OFF_VARIABLE", None):  # Release 0.1's images have none.
         os.environ[off] = "another node's self-test failed"
         expect("after another node's failure")
         del os.environ[off]
+    if not _is_of_release_0_1(sparkbuild_gate):
+        faults += _faults_of_own_verdicts(sparkbuild_gate)
     if _w4a8_follows_the_gate():
         faults.append("it also lets in the W4A8 experts; add the patch vllm/w4a8-sm90-only")
 
     library = sparkbuild_gate.LIBRARY
     sparkbuild_gate.LIBRARY = SITE / "absent.so"
-    expect("without our library")
+    expect("without our library", tiles=False)  # They are not in it.
     sparkbuild_gate.LIBRARY = library
     fake_gpu.answer(driver="999.0")
     expect("on another driver")
@@ -147,6 +209,6 @@ def gate() -> Found:
 
     passed = ", ".join(f"{c} {'open' if c in served else 'shut'}" for c in CAPABILITIES)
     if has_tiles:
-        passed += f", with {len(tiles)} K=64 tiles for FlashInfer"
+        passed += ", and the K=64 tiles after theirs"
     shut = "all shut without one, without our library, and on another GPU or driver"
     return f"after a passed self-test {passed}; {shut}", found

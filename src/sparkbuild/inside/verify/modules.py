@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sparkbuild.formats.checks import OUR_TILES_PATCH
 from sparkbuild.formats.layout import PREBUILT
+from sparkbuild.formats.module_names import MOE, MOE_NVFP4, needed
 from sparkbuild.inside import prebuild
 from sparkbuild.inside.module_specs import choose_gpu, spec_of
 from sparkbuild.inside.verify import image
@@ -43,8 +44,8 @@ def _load(name: str, library: Path) -> list[str]:
     require(str(library) in Path("/proc/self/maps").read_text(), f"{library} is not taken")
     archs = sorted(set(image.runnable_archs(library)))
     require(archs, f"{name} has no code for capability {image.capability()}")
-    if name == "moe" and image.has_patch(OUR_TILES_PATCH):
-        require(b"SPARKBUILD_K64_TILES" in library.read_bytes(), "moe lacks the K=64 tiles")
+    if name in (MOE, MOE_NVFP4) and image.has_patch(OUR_TILES_PATCH):
+        require(b"SPARKBUILD_K64_TILES" in library.read_bytes(), f"{name} lacks the K=64 tiles")
     return archs
 
 
@@ -52,7 +53,7 @@ def modules() -> Found:
     records = prebuild.records(PREBUILT)
     named = image.build().get("modules", [])
     require_none(_strangers(records))
-    missing = sorted(set(named) - set(records))
+    missing = [name for name in needed(named) if name not in records]
     # A mod that changes FlashInfer makes the build leave them out.
     require(not missing or image.build()["mods"], f"{', '.join(missing)} is not prebuilt")
     choose_gpu(image.capability())
