@@ -327,8 +327,6 @@ RUN --mount=type=cache,id=sparkbuild-ledger,target=/run/sparkbuild-ledger \
     --mount=from=wheels-cublas-arm64,source=/usr/local,target=/target/cublas \
     --mount=from=wheels-torch-arm64,source=/usr/local,target=/target/torch \
     --mount=source=patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu \
-    --mount=source=patches/flashinfer/sm120-k64-tiles/tested_tiles.cu,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles/tested_tiles.cu \
-    --mount=source=patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh \
     --mount=source=src/sparkbuild/formats/layout.py,target=/sparkbuild/sparkbuild/formats/layout.py \
     --mount=source=src/sparkbuild/formats/memory_sizes.py,target=/sparkbuild/sparkbuild/formats/memory_sizes.py \
     --mount=source=src/sparkbuild/inside/compile_overlay.py,target=/sparkbuild/sparkbuild/inside/compile_overlay.py \
@@ -336,10 +334,9 @@ RUN --mount=type=cache,id=sparkbuild-ledger,target=/run/sparkbuild-ledger \
     --mount=source=src/sparkbuild/inside/ledger.py,target=/sparkbuild/sparkbuild/inside/ledger.py \
     --mount=source=src/sparkbuild/inside/memory.py,target=/sparkbuild/sparkbuild/inside/memory.py \
     --mount=source=src/sparkbuild/inside/peaks.py,target=/sparkbuild/sparkbuild/inside/peaks.py \
-    --mount=source=src/sparkbuild/inside/split_units.py,target=/sparkbuild/sparkbuild/inside/split_units.py \
     --mount=source=src/sparkbuild/inside/stamp.h,target=/sparkbuild/sparkbuild/inside/stamp.h \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.compile_overlay arm64 sm_121f \
-        patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu patches/flashinfer/sm120-k64-tiles/tested_tiles.cu patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh
+        patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu
 
 # The image. Each of its stages is a point from which a published image's layers can be reused.
 FROM system AS sparkbuild-system
@@ -388,17 +385,25 @@ RUN --mount=source=patches/vllm/sm12x-grouped-fp8.patch,target=/sparkbuild/patch
     --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py \
     --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py \
     --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_layer.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_layer.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_tactics.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_tactics.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/results.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/results.py \
     --mount=source=src/sparkbuild/formats/patchfile.py,target=/sparkbuild/sparkbuild/formats/patchfile.py \
     --mount=source=src/sparkbuild/formats/patching.py,target=/sparkbuild/sparkbuild/formats/patching.py \
     --mount=source=src/sparkbuild/inside/apply_patches.py,target=/sparkbuild/sparkbuild/inside/apply_patches.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.apply_patches vllm /usr/local/lib/python3.13/dist-packages \
         patches/vllm/sm12x-grouped-fp8.patch
 RUN --mount=source=patches/flashinfer/sm120-k64-tiles.patch,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles.patch \
+    --mount=source=patches/flashinfer/moe-parts.patch,target=/sparkbuild/patches/flashinfer/moe-parts.patch \
+    --mount=source=patches/flashinfer/moe-parts/sparkbuild_moe.py,target=/sparkbuild/patches/flashinfer/moe-parts/sparkbuild_moe.py \
+    --mount=source=patches/flashinfer/moe-parts/sparkbuild_moe_gemms.cu,target=/sparkbuild/patches/flashinfer/moe-parts/sparkbuild_moe_gemms.cu \
+    --mount=source=patches/flashinfer/moe-parts/sparkbuild_moe_layer.cu,target=/sparkbuild/patches/flashinfer/moe-parts/sparkbuild_moe_layer.cu \
     --mount=source=src/sparkbuild/formats/patchfile.py,target=/sparkbuild/sparkbuild/formats/patchfile.py \
     --mount=source=src/sparkbuild/formats/patching.py,target=/sparkbuild/sparkbuild/formats/patching.py \
     --mount=source=src/sparkbuild/inside/apply_patches.py,target=/sparkbuild/sparkbuild/inside/apply_patches.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.apply_patches flashinfer /usr/local/lib/python3.13/dist-packages \
-        patches/flashinfer/sm120-k64-tiles.patch
+        patches/flashinfer/sm120-k64-tiles.patch \
+        patches/flashinfer/moe-parts.patch
 RUN --mount=source=patches/cutlass/sm120-k64.patch,target=/sparkbuild/patches/cutlass/sm120-k64.patch \
     --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp \
     --mount=source=cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp,target=/sparkbuild/cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp \
@@ -428,7 +433,8 @@ COPY <<"END" /sparkbuild-recipe.json
       "patches/cutlass/sm120-k64.patch",
       "patches/cutlass/sm120-ptr-array-fp8.patch",
       "patches/vllm/sm12x-grouped-fp8.patch",
-      "patches/flashinfer/sm120-k64-tiles.patch"
+      "patches/flashinfer/sm120-k64-tiles.patch",
+      "patches/flashinfer/moe-parts.patch"
     ],
     "mods": [],
     "moe_configs": [],
@@ -456,13 +462,18 @@ RUN --mount=from=sparkbuild-patched,source=/var/lib/dpkg,target=/system-dpkg \
     --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py \
     --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py \
     --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_layer.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_layer.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_tactics.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_tactics.py \
+    --mount=source=patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/results.py,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/results.py \
     --mount=source=patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu,target=/sparkbuild/patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu \
     --mount=source=patches/flashinfer/sm120-k64-tiles.patch,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles.patch \
-    --mount=source=patches/flashinfer/sm120-k64-tiles/tested_tiles.cu,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles/tested_tiles.cu \
-    --mount=source=patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh,target=/sparkbuild/patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh \
+    --mount=source=patches/flashinfer/moe-parts.patch,target=/sparkbuild/patches/flashinfer/moe-parts.patch \
+    --mount=source=patches/flashinfer/moe-parts/sparkbuild_moe.py,target=/sparkbuild/patches/flashinfer/moe-parts/sparkbuild_moe.py \
+    --mount=source=patches/flashinfer/moe-parts/sparkbuild_moe_gemms.cu,target=/sparkbuild/patches/flashinfer/moe-parts/sparkbuild_moe_gemms.cu \
+    --mount=source=patches/flashinfer/moe-parts/sparkbuild_moe_layer.cu,target=/sparkbuild/patches/flashinfer/moe-parts/sparkbuild_moe_layer.cu \
     --mount=source=src/sparkbuild/inside/write_records.py,target=/sparkbuild/sparkbuild/inside/write_records.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.write_records /records \
-        recipes/stacks/vllm-0.34.lock /recipe.json patches/cutlass/sm120-k64.patch cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp patches/cutlass/sm120-ptr-array-fp8.patch cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl patches/vllm/sm12x-grouped-fp8.patch patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu patches/flashinfer/sm120-k64-tiles.patch patches/flashinfer/sm120-k64-tiles/tested_tiles.cu patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh
+        recipes/stacks/vllm-0.34.lock /recipe.json patches/cutlass/sm120-k64.patch cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp patches/cutlass/sm120-ptr-array-fp8.patch cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl patches/vllm/sm12x-grouped-fp8.patch patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_layer.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_tactics.py patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/results.py patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu patches/flashinfer/sm120-k64-tiles.patch patches/flashinfer/moe-parts.patch patches/flashinfer/moe-parts/sparkbuild_moe.py patches/flashinfer/moe-parts/sparkbuild_moe_gemms.cu patches/flashinfer/moe-parts/sparkbuild_moe_layer.cu
 
 FROM sparkbuild-patched AS sparkbuild-image
 COPY --link --from=records /records /opt/sparkbuild
@@ -472,4 +483,4 @@ FROM sparkbuild-image AS labelled
 LABEL org.opencontainers.image.title="vLLM for sm_121f" \
     org.opencontainers.image.version="0.34.0" \
     org.opencontainers.image.description="vLLM 0.34.0, FlashInfer 0.7.3, CUTLASS 4.9.0, CUDA 13.0; built by sparkbuild" \
-    sparkbuild.contents='{"architecture":"arm64","strategy":"overlay","patches":["cutlass/sm120-k64","cutlass/sm120-ptr-array-fp8","vllm/sm12x-grouped-fp8","flashinfer/sm120-k64-tiles"],"kernels":true,"tuned":false,"forks":[],"records":{"lock.json":"ac142c4186aaf430ad056dee050ae698797c61ad74c280acb24e83b22357c245","recipe.json":"280c2b5f2b88e44ef110cfa4cb355ed7ab8d650a56ccdfde4a0c9ad90a2b51bf","patches/cutlass/sm120-k64.patch":"b4b9838abaea014dc8d3e3d8fe117e3bc027b297efb69441ffb0f413c1ca8c31","cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp":"60f9f95ffd15f1b6eb0cd72878cd015c397c0867850fa91ec05b5f80b3921e38","cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp":"6b9371fb217350dc0186df57e2e322c68718890c1b9fbcc73443e3a7c33c7933","patches/cutlass/sm120-ptr-array-fp8.patch":"9cbbec0206d24828b58fdd9c6cd90d9b1d949d46c4dfda7af5a9b7853c669f91","cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp":"35dd013b6334b99ca79de24bb937a7de4ba2bf778749d52fc87ebb28d58113ca","cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl":"82743ea4d2c4e303ca64e574583333db2a5d486118c4b5191c91460a28671652","patches/vllm/sm12x-grouped-fp8.patch":"30ab9d7551bc815434393afafb34ce5a76a774b61a246f28dac4662d70c75b7e","patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py":"9b0403ad5e483bed7a16668a142b9b4a7df210f8646bb39e14c9af89517b40f7","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py":"26d50387c87f904855cfcc41580ecef8e44503408397a43c8ae660be318f12ef","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py":"039ec55382cd85cfee7550c2a075bfa7026a54d17e2d39429732074a0b72d632","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py":"062f9c37449a19b7472c09a3be40a78329353c4ec0331b3a238bc4059a578cd1","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py":"71d117a37a0126deb4c9dd4f5547b2e0871b5ecb292340c9cffd238b79e74a18","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py":"708873ebdf90f7b2a35f141288f5078b8306a46bc8e35bb8c819f72fc5fc97f4","patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu":"34f86dee843907195f4c091c63772249e1b4b59e9707f453b6a4a0783c25bc03","patches/flashinfer/sm120-k64-tiles.patch":"8679c6d973b11fc51d7ab3cd619f4a5a896975da6222841329e5d39f369214b5","patches/flashinfer/sm120-k64-tiles/tested_tiles.cu":"244c79b52e168056a6029069ae4703d29fae839f7f867241ec7ce1d157c06d89","patches/flashinfer/sm120-k64-tiles/block_scaled_gemm.cuh":"fd711857d5b88bd7cba01e1310bfdc2005f49bf607e22364922d3ed40b4a7c9c"}}'
+    sparkbuild.contents='{"architecture":"arm64","strategy":"overlay","patches":["cutlass/sm120-k64","cutlass/sm120-ptr-array-fp8","vllm/sm12x-grouped-fp8","flashinfer/sm120-k64-tiles","flashinfer/moe-parts"],"kernels":true,"tuned":false,"forks":[],"records":{"lock.json":"ac142c4186aaf430ad056dee050ae698797c61ad74c280acb24e83b22357c245","recipe.json":"e2ba8b353a522a2d1aeabb15281d72e8492be83bd9c0e45b079dbcd99765556b","patches/cutlass/sm120-k64.patch":"b4b9838abaea014dc8d3e3d8fe117e3bc027b297efb69441ffb0f413c1ca8c31","cutlass-patched/cutlass/gemm/collective/sm120_kblock_step.hpp":"60f9f95ffd15f1b6eb0cd72878cd015c397c0867850fa91ec05b5f80b3921e38","cutlass-patched/cutlass/gemm/collective/sm120_scale_blocks.hpp":"6b9371fb217350dc0186df57e2e322c68718890c1b9fbcc73443e3a7c33c7933","patches/cutlass/sm120-ptr-array-fp8.patch":"9cbbec0206d24828b58fdd9c6cd90d9b1d949d46c4dfda7af5a9b7853c669f91","cutlass-patched/cutlass/gemm/collective/sm120_mma_ptr_array.hpp":"35dd013b6334b99ca79de24bb937a7de4ba2bf778749d52fc87ebb28d58113ca","cutlass-patched/cutlass/gemm/collective/builders/sm120_ptr_array_builder.inl":"82743ea4d2c4e303ca64e574583333db2a5d486118c4b5191c91460a28671652","patches/vllm/sm12x-grouped-fp8.patch":"db1e29ed4a1d666f0081fcfddcfe0254bdd49d2aa08301c17cdfed7a7b8bbf60","patches/vllm/sm12x-grouped-fp8/sparkbuild_gate.py":"7471fc69b13edc742c9b0ba8b6a059c4cfa3361d94266fba4cf4b5edc8805919","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__init__.py":"26d50387c87f904855cfcc41580ecef8e44503408397a43c8ae660be318f12ef","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/__main__.py":"c122ad853af46b3767e92b231b3714d9c812e8e806948500d24a2b4db363f543","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/block_scaled.py":"10a906872cec496c79c82e7c58e5f68c9f5c9547273c7e5eb1d500fc4963aaa5","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/cases.py":"4367dee0f8265517c540645aa96b96236cc922dc97c72097adfe458fb44e12a3","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/fp8.py":"708873ebdf90f7b2a35f141288f5078b8306a46bc8e35bb8c819f72fc5fc97f4","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_layer.py":"5aebe841691e68bd1ea5f9e4c6d25de470514a5528d2f6256dba78a74e2915a7","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/moe_tactics.py":"70c4f4da2bd9173dfc81551a48ad1c2e3777cf895a0efc3914697bd41287fc64","patches/vllm/sm12x-grouped-fp8/sparkbuild_self_test/results.py":"dcdaa792954b0fbc2e3a4dcba131227971e115402c5f65e6e351cc371a807d77","patches/vllm/sm12x-grouped-fp8/grouped_fp8.cu":"34f86dee843907195f4c091c63772249e1b4b59e9707f453b6a4a0783c25bc03","patches/flashinfer/sm120-k64-tiles.patch":"2177fbea7fe419555a8e239f6ddf045f38b60f9ec9b87b4bdcf75ffe8f2c1e8d","patches/flashinfer/moe-parts.patch":"63a18c38feeb33c6474fb77b05eb84b250274b28471b190c36998a1a472807bc","patches/flashinfer/moe-parts/sparkbuild_moe.py":"d620cd690b53fee6475ccd1280412a2cc2a845bdf96ea4f5ed4ddc189688091b","patches/flashinfer/moe-parts/sparkbuild_moe_gemms.cu":"d1a08d7226bed1410e63b981c473c4b74ebcbc11586dc73c08df8d5dfc1d07fd","patches/flashinfer/moe-parts/sparkbuild_moe_layer.cu":"e04c5e45834dd7203d97b43a624d5183e360695140ca2c0fdf6871fef765fc9c"}}'

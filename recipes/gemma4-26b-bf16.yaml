@@ -3,7 +3,7 @@ extends: vllm-0.34
 description: Gemma 4 26B in BF16 on one Spark
 model: google/gemma-4-26B-A4B-it
 build:
-  modules: [moe, sampling]
+  modules: [moe-bf16, sampling]
 serve:
   args:
     gpu-memory-utilization: 0.7

@@ -3,7 +3,7 @@ extends: vllm-0.34
 description: Nemotron 3 Nano 30B in NVFP4 on one Spark
 model: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4
 build:
-  modules: [attention-128-fp8, fp4-gemm, moe, sampling]
+  modules: [attention-128-fp8, fp4-gemm, moe-nvfp4, sampling]
 serve:
   args:
     gpu-memory-utilization: 0.4

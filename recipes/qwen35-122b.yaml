@@ -3,7 +3,7 @@ extends: vllm-0.34
 description: Qwen3.5 122B in NVFP4 on one Spark
 model: Sehyo/Qwen3.5-122B-A10B-NVFP4
 build:
-  modules: [moe, fp4-gemm, attention-256-fp8, sampling]
+  modules: [moe-nvfp4, fp4-gemm, attention-256-fp8, sampling]
 serve:
   args:
     gpu-memory-utilization: 0.8

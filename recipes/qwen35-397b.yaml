@@ -3,7 +3,7 @@ extends: vllm-0.34
 description: Qwen3.5 397B in NVFP4 on four Sparks
 model: nvidia/Qwen3.5-397B-A17B-NVFP4
 build:
-  modules: [moe, attention-256-fp8, sampling]
+  modules: [moe-nvfp4, attention-256-fp8, sampling]
 serve:
   args:
     tensor-parallel-size: 4
