@@ -14,7 +14,7 @@ NATIVE = ("--platform", "linux/arm64" if platform.machine() == "aarch64" else "l
 # The default stack's patches, for a recipe that has a copy of patches/vllm beside it.
 WITH_OWN_KERNEL = [
     *("cutlass/sm120-k64", "cutlass/sm120-ptr-array-fp8"),
-    *("vllm/sm12x-grouped-fp8.patch", "flashinfer/sm120-k64-tiles"),
+    *("vllm/sm12x-grouped-fp8.patch", "flashinfer/sm120-k64-tiles", "flashinfer/moe-parts"),
 ]
 # From a small process: Linux counts a parent's memory into its child's peak.
 STOPWATCH = """

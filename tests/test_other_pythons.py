@@ -12,7 +12,12 @@ from support import ROOT, cli
 NODE = ("src/sparkbuild/node",)
 BOTH_SIDES = ("src/sparkbuild/formats", "src/sparkbuild/index_client.py")
 IN_THE_IMAGE = (*NODE, *BOTH_SIDES, "src/sparkbuild/inside", "patches/vllm/sm12x-grouped-fp8")
-ON_A_GPU_MACHINE = (*IN_THE_IMAGE[1:], "scripts/kernel_proof", "scripts/tuning_proof.py")
+ON_A_GPU_MACHINE = (
+    *IN_THE_IMAGE[1:],
+    "scripts/kernel_proof",
+    "scripts/moe_proof",
+    "scripts/tuning_proof.py",
+)
 SEARCH_PATH = ("src", "scripts", "patches/vllm/sm12x-grouped-fp8")
 NOT_MODULES = {"bootstrap.py"}  # It runs the agent, so it is only compiled.
 

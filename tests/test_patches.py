@@ -93,6 +93,7 @@ def test_our_patches_on_the_real_sources(no_engine):
         ("cutlass/sm120-ptr-array-fp8", "4.9.0", "already upstream"),
         ("vllm/sm12x-grouped-fp8", "0.34.0", "applies"),
         ("flashinfer/sm120-k64-tiles", "0.7.3", "applies"),
+        ("flashinfer/moe-parts", "0.7.3", "applies"),
     ]
 
 

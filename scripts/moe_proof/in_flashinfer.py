@@ -50,7 +50,9 @@ def run_layer(capability: str) -> None:
             for tokens in BATCHES
         ]
     kernels = moe_tactics.kernels()
-    verdicts = {name: verdict_on(kernels, cases, moe_layer.TOLERANCE) for name, cases in groups.items()}
+    verdicts = {
+        name: verdict_on(kernels, cases, moe_layer.TOLERANCE) for name, cases in groups.items()
+    }
     unquantised = moe_tactics.kernels(quantised=False)
     verdicts["bf16 tokens"] = verdict_on(unquantised, moe_layer.CASES, moe_layer.TOLERANCE)
     print(json.dumps(verdicts))

@@ -42,7 +42,9 @@ def _tactics(folder: Path, libraries: list[Path]) -> list[dict[str, list[int]]]:
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", preloaded], check=True)
     variables = {"LD_PRELOAD": str(preloaded), "SPARKBUILD_K64_TILES": "1"}
     arguments = ["list_tactics", str(GB10), *map(str, libraries)]
-    return list(json.loads(building.in_python(folder / trees.PATCHED, *arguments, **variables)).values())
+    return list(
+        json.loads(building.in_python(folder / trees.PATCHED, *arguments, **variables)).values()
+    )
 
 
 def prove(folder: Path) -> bool:
@@ -72,6 +74,8 @@ def prove(folder: Path) -> bool:
         minutes = sum(part.cpu_seconds.values()) / 60
         cells = [name, len(part.objects), f"{minutes:.1f}", f"{minutes / whole_minutes:.0%}"]
         cells += [len(kernels), len(kernels) - len(differing)]
-        cells.append(f"{tactics.get(name)}, {'the same' if has_the_same_tactics else 'NOT THE SAME'}")
+        cells.append(
+            f"{tactics.get(name)}, {'the same' if has_the_same_tactics else 'NOT THE SAME'}"
+        )
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
     return good

@@ -24,7 +24,11 @@ FOR_HOPPER = (
     (f"{INTERNAL}/include/tensorrt_llm/common/cudaUtils.h", r"sm_major \* 10 \+ sm_minor", "121"),
     # Of the code for Blackwell, only the conversion instructions cannot run there.
     (QUANTISATION, r">= 1000\)\n(?!(  uint\d+_t val;\n)?  asm)", ">= 900)\n"),
-    (QUANTISATION, r"(?s)(array\[\d\][.\w]*\)\);\n  return val;\n#else\n.*?return )0", r"\1stand_in::to_fp4(array)"),
+    (
+        QUANTISATION,
+        r"(?s)(array\[\d\][.\w]*\)\);\n  return val;\n#else\n.*?return )0",
+        r"\1stand_in::to_fp4(array)",
+    ),
 )
 
 

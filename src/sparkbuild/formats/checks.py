@@ -53,7 +53,7 @@ GROUPS = (
         CheckSpec("torch", "loading:cuda_torch", torch=True),
         CheckSpec("ops", "loading:ops", torch=True),
         CheckSpec(
-            "gate", "loading:gate", when=lambda image: OUR_KERNEL_PATCH in image.patches, torch=True
+            "gate", "gate:gate", when=lambda image: OUR_KERNEL_PATCH in image.patches, torch=True
         ),
     ),
     (

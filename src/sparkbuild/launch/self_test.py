@@ -83,7 +83,9 @@ def _test(
             tests.append(job)
         results(tests)
         outcomes = {host: _outcome("".join(texts)) for host, texts in output.items()}
-        stages.finished(STAGES[subject], "; ".join(f"{host} {said}" for host, said in outcomes.items()))
+        stages.finished(
+            STAGES[subject], "; ".join(f"{host} {said}" for host, said in outcomes.items())
+        )
     return outcomes
 
 

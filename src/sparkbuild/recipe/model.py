@@ -76,7 +76,13 @@ def _arch(value: object) -> object:
 def _module(name: str) -> str:
     if name in GENERATORS or name in MOE_PARTS or ATTENTION.fullmatch(name):
         return name
-    known = [*GENERATORS, *MOE_PARTS, "attention-128", "attention-256-fp8", "attention-256-fp8-window"]
+    known = [
+        *GENERATORS,
+        *MOE_PARTS,
+        "attention-128",
+        "attention-256-fp8",
+        "attention-256-fp8-window",
+    ]
     raise mistake(f"{name} is not a module that can be compiled ahead", did_you_mean(name, known))
 
 

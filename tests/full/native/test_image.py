@@ -115,6 +115,11 @@ def test_the_shipped_mod_turns_usage_reporting_off(built):
         ),
         ("gate", f"sed -i '/environ.pop(K64/d' {GATE}", "K=64 tiles are offered with no self-test"),
         (
+            "gate",
+            f"sed -i 's/may_serve(TILES,/may_serve(FP8,/' {GATE}",
+            "only the FP8 kernel passed",
+        ),
+        (
             "trimmed",
             "echo > a.c; gcc -shared a.c -Wl,-soname,libcusolverMg.so.12 -o gone.so; "
             f"gcc -shared a.c -Wl,--no-as-needed gone.so -o {SITE}/torch/lib/needy.so",

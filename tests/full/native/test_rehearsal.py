@@ -203,7 +203,7 @@ def test_a_rehearsal_is_kept_and_plan_and_launch_follow_it(own_recipe):
     found = cli_json("rehearse", "-r", own_recipe)
     assert (found["model"], found["our_kernels"]) == (QWEN, ["k64-tiles"])
     # The speculative head is in BF16, and on Triton.
-    assert found["module_kernels"]["moe"] == ["nvfp4 x nvfp4 to bfloat16"]
+    assert found["module_kernels"]["moe-nvfp4"] == ["nvfp4 x nvfp4 to bfloat16"]
     assert found["weights_gib"] == pytest.approx(75.9, rel=0.02)  # As owners report.
     assert found["gb_per_token"] == pytest.approx(10.8, rel=0.02)
     assert found["gb_per_token_by_part"]["linear_attention"] == pytest.approx(6.4, rel=0.02)

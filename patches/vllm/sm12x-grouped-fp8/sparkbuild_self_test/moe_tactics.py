@@ -22,7 +22,6 @@ CONTROL_TILE = 1  # FlashInfer's own 128x128x128.
 def _tactic_counts(has_tiles: bool) -> tuple[int, int]:
     """For each GEMM. Later runners are made as this one was, whatever the gate would say."""
     from flashinfer.fused_moe import core
-
     from vllm import sparkbuild_gate as gate
 
     made = []

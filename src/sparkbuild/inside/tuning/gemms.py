@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from sparkbuild_self_test import block_scaled
-from sparkbuild_self_test.results import Result
 from sparkbuild_self_test.cases import CASES
+from sparkbuild_self_test.results import Result
 
 from sparkbuild.formats.layout import INSTALLED_TREES, SITE
 from sparkbuild.formats.tiles import Layer
