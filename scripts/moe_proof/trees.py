@@ -6,6 +6,7 @@ import shutil
 import sys
 import zipfile
 from pathlib import Path
+from typing import Literal
 
 from kernel_proof.sources import ROOT, apply_patch
 
@@ -39,7 +40,9 @@ def prepare(folder: Path) -> None:
     from sparkbuild.recipe.loader import load_recipe
 
     _, lock = load_recipe("vllm-0.34").locked
-    architecture = "arm64" if os.uname().machine == "aarch64" else "amd64"
+    architecture: Literal["arm64", "amd64"] = (
+        "arm64" if os.uname().machine == "aarch64" else "amd64"
+    )
     site = folder / PATCHED
     for name in LIBRARIES:
         locked = lock.wheel(name, architecture).model_dump()

@@ -65,13 +65,17 @@ def _with_tiles_module(image: str) -> list[str]:
     return [f"--volume={own}/ready:{layout.PREBUILT}:ro"]
 
 
-def _test(name: str, image: str, options: Sequence[str], subject: str) -> Check:
+def _verdict(image: str, options: Sequence[str], subject: str) -> dict[str, Any]:
     command = on_the_gpu(image, options, "-m", "vllm.sparkbuild_gate", subject)
     _, output = process.capture(command)
     verdict = read_verdict(output)
     if "passed" not in verdict:
         message = f"the self-test could not run: {verdict['unfinished']}"
         raise PrerequisiteError(message, "'sparkbuild doctor' checks the GPU and its runtime.")
+    return verdict
+
+
+def _as_check(name: str, verdict: dict[str, Any]) -> Check:
     kernels = verdict["kernels"]
     worst = max((result["error"] for result in kernels.values()), default=0)
     if failed := failures(verdict):
@@ -87,11 +91,12 @@ def _test(name: str, image: str, options: Sequence[str], subject: str) -> Check:
 def run_on_gpu(image: str, patches: Sequence[str]) -> list[Check]:
     """The new verdicts are then the ones in force."""
     terminal.notice("Running the FP8 kernel on the GPU.")
-    checks = [_test("gpu", image, [], FP8_GROUPED_GEMM)]
+    of_library = _verdict(image, [], FP8_GROUPED_GEMM)
+    checks = [_as_check("gpu", of_library)]
     # An image of release 0.1 has a copy of the tiles, which that test has run too.
-    has_copy = any(name.startswith("nvfp4") for name in checks[0].facts["kernels"])
+    has_copy = any(name.startswith("nvfp4") for name in of_library["kernels"])
     if OUR_TILES_PATCH in patches and not has_copy:
         mount = _with_tiles_module(image)
         terminal.notice("Running a MoE layer with the K=64 tiles on the GPU.")
-        checks.append(_test("gpu-tiles", image, mount, K64_TILES))
+        checks.append(_as_check("gpu-tiles", _verdict(image, mount, K64_TILES)))
     return checks
