@@ -170,6 +170,7 @@ def test_the_disk_check_counts_a_build_that_will_run_beside_the_download(owner, 
         checks = owner.json("doctor", *PAIR[:2])["checks"]
         return [check["host"] for check in checks if "of it for the image" in check["found"]]
 
-    assert "localhost" not in for_the_image()
     with_mod(owner, "true")
     assert for_the_image() == ["localhost"]
+    owner.write_recipe("./model")  # With nothing to download, the build makes its own check.
+    assert for_the_image() == []
