@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from support import cli, write
 
-from sparkbuild.bench import candidates, rounds, search
+from sparkbuild.bench import candidates, measuring, rounds, search
 from sparkbuild.bench.contenders import Entrant
 from sparkbuild.bench.measuring import Bench
 from sparkbuild.bench.results import Answers, Case, MeasuredStart, Passage, Workload
@@ -128,11 +128,12 @@ def test_an_interrupted_search_goes_on_and_a_finished_one_starts_afresh(searched
     with pytest.raises(KeyboardInterrupt):
         searched(kinds=["moe"])
     starts.stops_at = None
-    assert searched(kinds=["moe"])["winner"]["label"] == "moe-backend=marlin"
+    [begun] = measuring.home().iterdir()
+    long_ago = begun.rename(begun.with_name(f"1{begun.name}"))  # A new one may get the old name.
+    winner = searched(kinds=["moe"])["winner"]
+    assert (winner["label"], Path(winner["recipe"]).parent) == ("moe-backend=marlin", long_ago)
     assert len(starts.deployments) == 4 + 3 + 2 * 2
-    bench = Bench(Options(), WORKLOAD, BuildOptions(), text_file=None, offline=True)
-    recipe = Entrant("qwen35-122b", load_recipe("qwen35-122b"))
-    assert not search.folder_for(bench, recipe, [["moe"], "decode"], None).exists()
+    assert Path(searched(kinds=["moe"])["winner"]["recipe"]).parent != long_ago
 
 
 def test_a_gain_that_does_not_come_again_changes_nothing(searched, starts):
