@@ -173,7 +173,7 @@ def test_a_shipped_list_of_modules_gives_way_and_the_users_own_does_not(deployme
     inherited = deployment(extends="qwen35-122b")
     assert before_launch.following(inherited, found).modules == ["attention-128", "sampling"]
     unfinished = found.model_copy(update={"untried": ["a failure"]})
-    assert "moe" in before_launch.following(inherited, unfinished).modules
+    assert "moe-nvfp4" in before_launch.following(inherited, unfinished).modules
     own = deployment(more="build: {modules: [page]}\n")
     assert before_launch.following(own, found).modules == ["attention-128", "page", "sampling"]
 
