@@ -21,7 +21,7 @@ WORK = {
     "mod-": Work("running mods", 1),
     "wheels-": Work("downloading packages", 4),
     "bytecode-|sparkbuild-packages": Work("installing packages", 3),
-    "kernels": Work("compiling GPU kernels", 50),
+    "kernels": Work("compiling GPU kernels", 25),
     "python|system-on-|compiler-on-": Work("installing system packages", 10),
     EXPORT: Work("saving it", 15),
     "sparkbuild-patched": Work("applying patches", 1),
