@@ -14,7 +14,7 @@ RUN --mount=type=secret,id=settings \
     --mount=type=secret,id=ca,mode=0444 \
     --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
     --mount=source=src/sparkbuild/inside/install-debs,target=/sparkbuild/inside/install-debs \
-    sh /sparkbuild/inside/with-network sh /sparkbuild/inside/install-debs install python3 python3-pip-whl ca-certificates
+    sh /sparkbuild/inside/with-network sh /sparkbuild/inside/install-debs install python3 python3-pip-whl ca-certificates binutils
 
 FROM python AS lock
 RUN --mount=source=recipes/stacks/vllm-0.34.lock,target=/sparkbuild/recipes/stacks/vllm-0.34.lock \
@@ -90,6 +90,7 @@ RUN --mount=from=lock,source=/locked/toolchain-arm64.txt,target=/sparkbuild/tool
 FROM wheels-toolchain-arm64 AS bytecode-toolchain
 RUN --mount=source=src/sparkbuild/formats/layout.py,target=/sparkbuild/sparkbuild/formats/layout.py \
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/sparkbuild/inside/compile_bytecode.py \
+    --mount=source=src/sparkbuild/inside/top_levels.py,target=/sparkbuild/sparkbuild/inside/top_levels.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.compile_bytecode
 
 FROM tools AS wheels-cublas-arm64
@@ -108,6 +109,7 @@ RUN --mount=from=lock,source=/locked/cublas-arm64.txt,target=/sparkbuild/cublas-
 FROM wheels-cublas-arm64 AS bytecode-cublas
 RUN --mount=source=src/sparkbuild/formats/layout.py,target=/sparkbuild/sparkbuild/formats/layout.py \
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/sparkbuild/inside/compile_bytecode.py \
+    --mount=source=src/sparkbuild/inside/top_levels.py,target=/sparkbuild/sparkbuild/inside/top_levels.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.compile_bytecode
 
 FROM tools AS wheels-torch-arm64
@@ -126,6 +128,7 @@ RUN --mount=from=lock,source=/locked/torch-arm64.txt,target=/sparkbuild/torch-ar
 FROM wheels-torch-arm64 AS bytecode-torch
 RUN --mount=source=src/sparkbuild/formats/layout.py,target=/sparkbuild/sparkbuild/formats/layout.py \
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/sparkbuild/inside/compile_bytecode.py \
+    --mount=source=src/sparkbuild/inside/top_levels.py,target=/sparkbuild/sparkbuild/inside/top_levels.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.compile_bytecode
 
 FROM tools AS wheels-math-arm64
@@ -145,6 +148,7 @@ RUN --mount=from=wheels-torch-arm64,source=/etc/debian_version,target=/after \
 FROM wheels-math-arm64 AS bytecode-math
 RUN --mount=source=src/sparkbuild/formats/layout.py,target=/sparkbuild/sparkbuild/formats/layout.py \
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/sparkbuild/inside/compile_bytecode.py \
+    --mount=source=src/sparkbuild/inside/top_levels.py,target=/sparkbuild/sparkbuild/inside/top_levels.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.compile_bytecode
 
 FROM tools AS wheels-cudnn-arm64
@@ -164,6 +168,7 @@ RUN --mount=from=wheels-math-arm64,source=/etc/debian_version,target=/after \
 FROM wheels-cudnn-arm64 AS bytecode-cudnn
 RUN --mount=source=src/sparkbuild/formats/layout.py,target=/sparkbuild/sparkbuild/formats/layout.py \
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/sparkbuild/inside/compile_bytecode.py \
+    --mount=source=src/sparkbuild/inside/top_levels.py,target=/sparkbuild/sparkbuild/inside/top_levels.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.compile_bytecode
 
 FROM tools AS wheels-cuda-arm64
@@ -183,6 +188,7 @@ RUN --mount=from=wheels-cudnn-arm64,source=/etc/debian_version,target=/after \
 FROM wheels-cuda-arm64 AS bytecode-cuda
 RUN --mount=source=src/sparkbuild/formats/layout.py,target=/sparkbuild/sparkbuild/formats/layout.py \
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/sparkbuild/inside/compile_bytecode.py \
+    --mount=source=src/sparkbuild/inside/top_levels.py,target=/sparkbuild/sparkbuild/inside/top_levels.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.compile_bytecode
 
 FROM tools AS wheels-triton-arm64
@@ -205,10 +211,12 @@ RUN --mount=type=secret,id=settings \
     --mount=type=secret,id=ca,mode=0444 \
     --mount=source=src/sparkbuild/inside/with-network,target=/sparkbuild/inside/with-network \
     --mount=source=src/sparkbuild/inside/install-debs,target=/sparkbuild/inside/install-debs \
-    sh /sparkbuild/inside/with-network sh /sparkbuild/inside/install-debs install binutils-aarch64-linux-gnu \
+    command -v aarch64-linux-gnu-strip || \
+        sh /sparkbuild/inside/with-network sh /sparkbuild/inside/install-debs install binutils-aarch64-linux-gnu \
     && aarch64-linux-gnu-strip --strip-debug /usr/local/lib/python3.13/dist-packages/triton/_C/libtriton.so
 RUN --mount=source=src/sparkbuild/formats/layout.py,target=/sparkbuild/sparkbuild/formats/layout.py \
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/sparkbuild/inside/compile_bytecode.py \
+    --mount=source=src/sparkbuild/inside/top_levels.py,target=/sparkbuild/sparkbuild/inside/top_levels.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.compile_bytecode
 
 FROM tools AS wheels-libraries-arm64
@@ -228,6 +236,7 @@ RUN --mount=from=wheels-triton-arm64,source=/etc/debian_version,target=/after \
 FROM wheels-libraries-arm64 AS bytecode-libraries
 RUN --mount=source=src/sparkbuild/formats/layout.py,target=/sparkbuild/sparkbuild/formats/layout.py \
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/sparkbuild/inside/compile_bytecode.py \
+    --mount=source=src/sparkbuild/inside/top_levels.py,target=/sparkbuild/sparkbuild/inside/top_levels.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.compile_bytecode
 
 FROM tools AS wheels-engines-arm64
@@ -247,6 +256,7 @@ RUN --mount=from=wheels-libraries-arm64,source=/etc/debian_version,target=/after
 FROM wheels-engines-arm64 AS bytecode-engines
 RUN --mount=source=src/sparkbuild/formats/layout.py,target=/sparkbuild/sparkbuild/formats/layout.py \
     --mount=source=src/sparkbuild/inside/compile_bytecode.py,target=/sparkbuild/sparkbuild/inside/compile_bytecode.py \
+    --mount=source=src/sparkbuild/inside/top_levels.py,target=/sparkbuild/sparkbuild/inside/top_levels.py \
     cd /sparkbuild && python3 -B -m sparkbuild.inside.compile_bytecode
 
 # The compilers, for the builder's own platform.

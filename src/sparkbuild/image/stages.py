@@ -133,7 +133,8 @@ def _foundations(given: Ingredients) -> Iterator[Stage]:
     yield Stage(f"base-{given.target}", "${BASE}", platform=f"linux/{given.target}")
     yield Stage(f"base-{given.other}", "${CROSS_BASE}", platform=f"linux/{given.other}")
 
-    install_python = steps.apt("install python3 python3-pip-whl ca-certificates")
+    # Triton is stripped with binutils, which the image's g++ would bring in anyway.
+    install_python = steps.apt("install python3 python3-pip-whl ca-certificates binutils")
     yield Stage("python", "base-${BUILDARCH}", [install_python])
 
     lock = steps.files([given.lock_path])

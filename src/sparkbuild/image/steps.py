@@ -198,8 +198,11 @@ def for_target(package: str, architecture: str) -> str:
 
 def strip_triton(architecture: str) -> RunStep:
     library = layout.SITE / "triton/_C/libtriton.so"
-    strip = f"&& {layout.triplet(architecture)}-strip --strip-debug {library}"
-    return apt(f"install {for_target('binutils', architecture)}", [strip])
+    strip = f"{layout.triplet(architecture)}-strip"
+    installing = apt(f"install {for_target('binutils', architecture)}")
+    # The stage has the builder's own already, so only a cross build pays for apt.
+    lines = [f"command -v {strip} ||", INDENT + installing.lines[0]]
+    return replace(installing, lines=[*lines, f"&& {strip} --strip-debug {library}"])
 
 
 def fetch(source: str, folder: str) -> RunStep:
