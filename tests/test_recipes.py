@@ -281,6 +281,7 @@ def test_an_unknown_name_gets_a_suggestion(tmp_path):
 
 
 def test_every_example_in_the_docs_is_a_valid_recipe(tmp_path, load):
+    """Other YAML there, such as a Compose file, is fenced as yml."""
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     examples = [b for page in pages for b in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text())]
     assert examples
