@@ -76,7 +76,7 @@ jobs:
         run: |
           # In GiB. With less, a build on the classic store goes in turns, which takes longer.
           wanted=28
-          if docker info --format '{{.DriverStatus}}' | grep -q io.containerd.snapshotter; then wanted=36; fi
+          if [[ $(docker info --format '{{.DriverStatus}}') == *io.containerd.snapshotter* ]]; then wanted=36; fi
           for unused in /usr/local/lib/android /opt/hostedtoolcache/CodeQL /usr/local/.ghcup /usr/share/dotnet /usr/share/swift; do
             if (($(df --block-size=1G --output=avail / | tail -n 1) < wanted)); then sudo rm -rf "$unused"; fi
           done

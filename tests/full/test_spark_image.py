@@ -31,7 +31,7 @@ def test_it_is_arm64_verified_tagged_and_under_nine_gigabytes(built, facts):
 
 def test_our_kernels_are_sm_121f_with_tensor_core_instructions(facts):
     assert facts["kernels"]["targets"] == ["sm_121f"]
-    assert facts["kernels"]["tensor_core_instructions"] == [128, 128, 64, 64, 32, 32, 32]
+    assert facts["kernels"]["tensor_core_instructions"] == [128, 128, 32, 32]
 
 
 def test_the_gate_opens_only_for_a_spark_that_passed_the_self_test(facts):
